@@ -1,0 +1,109 @@
+"""Every operation in plain torch: the definition that each backend is tested against, and the fallback.
+
+Activations between operations are fp32 on every backend.
+"""
+
+import torch
+from torch import Tensor
+
+from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, MIN_SCALE, Attention, Matrix, Norm, Rows
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """fp32 [rows, width] to FP8 codes of that shape and one fp32 scale per row."""
+    scale = (x.abs().amax(dim=1) / FP8_MAX).clamp(min=MIN_SCALE)
+    return (x / scale[:, None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
+
+
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    return x if norm is None else x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    """Lay out `weight` [channels, inputs]: FP8 with an fp32 `scale` [channels], or else bf16, fp16 or fp32.
+
+    A gated matrix holds the gate's channels and then as many that the gate multiplies.
+    """
+    num_channels, num_inputs = weight.shape
+    return Matrix(weight.contiguous(), scale, bias, num_inputs, num_channels // (1 + gated), gated)
+
+
+def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    """`norm(x) @ matrix.T + bias`, then `silu(gate) * up` if gated, plus `residual`, which may be overwritten.
+
+    The input, fp32 [rows, inputs], is first rounded to the matrix's own type; for FP8, with a scale per row.
+    """
+    x = rms_norm(x, norm)
+    if matrix.scale is None:
+        y = x.to(matrix.data.dtype).float() @ matrix.data.float().T
+    else:
+        codes, scale = quantize(x)
+        y = (codes.float() @ matrix.data.float().T) * scale[:, None] * matrix.scale
+    if matrix.bias is not None:
+        y += matrix.bias
+    if matrix.gated:
+        gate, up = y.chunk(2, dim=1)
+        y = torch.nn.functional.silu(gate) * up
+    return y if residual is None else y + residual
+
+
+def head(x: Tensor, matrix: Matrix, norm: Norm, masks: Tensor | None = None) -> Tensor:
+    """Logits, fp32 [rows, vocabulary], with -inf for each token whose bit is clear in `masks`.
+
+    `masks` is int32 [rows, ceil(vocabulary / 32)]; token t is bit `t % 32` of word `t // 32`.
+    """
+    logits = linear(x, matrix, norm=norm)
+    if masks is None:
+        return logits
+    tokens = torch.arange(matrix.num_outputs, device=x.device)
+    return logits.masked_fill((masks[:, tokens // 32] >> (tokens % 32)) & 1 == 0, -torch.inf)
+
+
+def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
+    """The rows `tokens` (int32) of a matrix that is not FP8, as fp32. A tied head and embedding share one matrix."""
+    return matrix.data[tokens].float()
+
+
+def new_cache(
+    num_blocks: int, num_layers: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """An empty KV cache, [blocks, ...]. The layout within a block is the backend's own."""
+    return torch.zeros(num_blocks, num_layers, 2, BLOCK_SIZE, num_kv_heads, head_dim, dtype=dtype, device=device)
+
+
+def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor:
+    """Rotate the queries and keys, store the keys and values, and attend causally within each sequence.
+
+    `qkv` is fp32 [rows, (heads + 2 * kv_heads) * head_dim] and may be overwritten; the result is fp32
+    [rows, heads * head_dim]. A backend may round queries and probabilities to the cache's type. Slots past a
+    sequence's end hold finite leftovers.
+    """
+    counts = [attention.num_heads, attention.num_kv_heads, attention.num_kv_heads]
+    queries, keys, values = qkv.view(len(qkv), -1, attention.head_dim).split(counts, dim=1)
+    queries = _rotate(rms_norm(queries, attention.query_norm), rows)
+    keys = _rotate(rms_norm(keys, attention.key_norm), rows)
+    layer = cache[:, attention.layer]
+    starts = rows.query_starts.tolist()
+    results = []
+    for table, start, end in zip(rows.block_tables, starts, starts[1:], strict=False):
+        positions = rows.positions[start:end]
+        context = torch.arange(int(positions[-1]) + 1, device=qkv.device)
+        blocks, slots = table[context // BLOCK_SIZE], context % BLOCK_SIZE
+        layer[blocks[positions], 0, slots[positions]] = keys[start:end].to(cache.dtype)
+        layer[blocks[positions], 1, slots[positions]] = values[start:end].to(cache.dtype)
+        distance = positions[:, None] - context
+        result = torch.nn.functional.scaled_dot_product_attention(
+            queries[start:end].transpose(0, 1),
+            layer[blocks, 0, slots].float().transpose(0, 1),
+            layer[blocks, 1, slots].float().transpose(0, 1),
+            attn_mask=(distance >= 0) & (distance < (attention.window or len(context))),
+            enable_gqa=True,
+        )
+        results.append(result.transpose(0, 1).flatten(1))
+    return torch.cat(results)
+
+
+def _rotate(x: Tensor, rows: Rows) -> Tensor:
+    low, high = x.chunk(2, dim=-1)
+    cos, sin = rows.cos[:, None], rows.sin[:, None]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
