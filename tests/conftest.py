@@ -1,0 +1,17 @@
+"""Real tokenizers, loaded once. Tests share them, so none may change them."""
+
+import pytest
+
+from bench import outside
+
+
+@pytest.fixture(scope="session")
+def smollm2_tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def llama3_tokenizer():
+    return outside.llama3_tokenizer()
