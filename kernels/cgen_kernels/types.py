@@ -1,5 +1,6 @@
 """The values that every backend takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -54,3 +55,17 @@ class Rows:
     cos: Tensor  # fp32 [rows, head_dim / 2]
     sin: Tensor
     max_query_length: int  # the most rows of one sequence, so that no backend has to read a device tensor
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """Half a decoder layer: `x += project(attention(expand(norm(x))))`. An MLP has a gated `expand` and no attention."""
+
+    norm: Norm
+    expand: Matrix
+    attention: Attention | None
+    project: Matrix
+
+
+# Takes fp32 [rows, width], which it may overwrite, the rows' places and the KV cache.
+Stack = Callable[[Tensor, Rows, Tensor], Tensor]

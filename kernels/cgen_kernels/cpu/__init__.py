@@ -1,0 +1,22 @@
+"""The numba backend."""
+
+from numba import set_num_threads
+
+from cgen_kernels.cpu.attention import attend, new_cache
+from cgen_kernels.cpu.matmul import embed, head, linear, pack
+from cgen_kernels.cpu.stack import can_fuse, fuse
+from cgen_kernels.cpu.target import IS_SUPPORTED, NAME
+
+__all__ = [
+    "IS_SUPPORTED",
+    "NAME",
+    "attend",
+    "can_fuse",
+    "embed",
+    "fuse",
+    "head",
+    "linear",
+    "new_cache",
+    "pack",
+    "set_num_threads",
+]

@@ -1,0 +1,249 @@
+"""Causal attention over the paged KV cache.
+
+The softmax runs over segments that start at fixed positions, and a masked key adds exactly nothing, so a row's
+result is the same however the sequence is cut into passes.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from cgen_kernels.cpu.memory import address, allocate, array_at, operand_type
+from cgen_kernels.cpu.rope import read_head, rotate, write_head
+from cgen_kernels.cpu.target import kernel, routine
+from cgen_kernels.cpu.team import claim, launch
+from cgen_kernels.cpu.tile import CHUNK, MAX_ROWS, PANEL, multiply_panel
+from cgen_kernels.cpu.vector import LANES, exp, full, keep_lanes, lane_max, lane_sum, load, maximum, store
+from cgen_kernels.types import BLOCK_SIZE, Attention, Rows
+
+SEGMENT = 8  # blocks between updates of the softmax
+TASK_ROWS = 8 * MAX_ROWS  # queries that share one reading of the keys and values
+NO_WINDOW = 1 << 40
+# Blocks whose distance is a multiple of 64 KiB would compete for the same cache sets.
+BLOCK_PADDING = 2048
+ATTENTION_PHASES = 2
+_FIELDS = ("layer", "num_heads", "num_kv_heads", "head_dim", "window", "query_gains", "key_gains")
+ATTENTION = np.dtype([*((name, np.int64) for name in _FIELDS), ("query_eps", np.float64), ("key_eps", np.float64)])
+
+
+def new_cache(
+    num_blocks: int, num_layers: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """See `reference.new_cache`. A block takes memory once it is written."""
+    block = num_layers * num_kv_heads * 2 * BLOCK_SIZE * (head_dim + -head_dim % PANEL)
+    return allocate((num_blocks, block + BLOCK_PADDING), dtype)
+
+
+def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor:
+    """See `reference.attend`."""
+    out = np.empty((len(qkv), attention.num_heads * attention.head_dim), np.float32)
+    jobs = np.array([describe_attention(attention)], ATTENTION)
+    launch(_attend, ATTENTION_PHASES, jobs, qkv.numpy().ravel(), out.ravel(), *describe_pass(rows, cache))
+    return torch.from_numpy(out)
+
+
+def describe_attention(attention: Attention) -> tuple[Any, ...]:
+    """The fields of an ATTENTION record."""
+    norms = attention.query_norm, attention.key_norm
+    return (
+        attention.layer,
+        attention.num_heads,
+        attention.num_kv_heads,
+        attention.head_dim,
+        attention.window or NO_WINDOW,
+        *(address(norm.weight if norm else None) for norm in norms),
+        *(norm.eps if norm else 0.0 for norm in norms),
+    )
+
+
+def describe_pass(rows: Rows, cache: Tensor) -> tuple[np.ndarray, ...]:
+    """The last arguments of `run_attention`."""
+    arrays = [tensor.numpy() for tensor in (rows.positions, rows.query_starts, rows.block_tables, rows.cos, rows.sin)]
+    return *arrays, cache.numpy(), np.empty(0, operand_type(cache.numpy()))
+
+
+@kernel
+def _attend(
+    num_threads: int,
+    progress: np.ndarray,
+    jobs: np.ndarray,
+    qkv: np.ndarray,
+    out: np.ndarray,
+    positions: np.ndarray,
+    query_starts: np.ndarray,
+    tables: np.ndarray,
+    cos: np.ndarray,
+    sin: np.ndarray,
+    cache: np.ndarray,
+    operand: np.ndarray,
+) -> None:
+    for _ in numba.prange(num_threads):
+        run_attention(
+            num_threads, progress, 0, jobs[0], qkv, out, positions, query_starts, tables, cos, sin, cache, operand
+        )
+
+
+@routine
+def run_attention(
+    num_threads: int,
+    progress: np.ndarray,
+    phase: int,
+    job: Any,
+    qkv: np.ndarray,
+    out: np.ndarray,
+    positions: np.ndarray,
+    query_starts: np.ndarray,
+    tables: np.ndarray,
+    cos: np.ndarray,
+    sin: np.ndarray,
+    cache: np.ndarray,
+    operand: np.ndarray,
+) -> None:
+    """One thread's share of an ATTENTION `job`. `operand` is empty: its type is the one that queries are held in."""
+    head_dim, num_shared = job.head_dim, job.num_heads // job.num_kv_heads
+    width = head_dim + -head_dim % PANEL
+    vector = np.zeros(width, np.float32)
+    first, last = claim(progress, phase, job.num_kv_heads, num_threads, 0)
+    while first < last:
+        for kv_head in range(first, last):
+            start = (job.layer * job.num_kv_heads + kv_head) * 2 * BLOCK_SIZE * width
+            write_head(job, qkv, kv_head, vector, positions, query_starts, tables, cos, sin, cache, start, operand)
+        first, last = claim(progress, phase, job.num_kv_heads, num_threads, last - first)
+
+    # A task is up to TASK_ROWS queries (tokens times the heads that share keys) of one sequence and KV head.
+    num_parts = 1
+    for sequence in range(len(tables)):
+        num_parts = max(num_parts, -((query_starts[sequence] - query_starts[sequence + 1]) * num_shared // TASK_ROWS))
+    num_tasks = job.num_kv_heads * len(tables) * num_parts
+    gains = array_at(job.query_gains, head_dim, qkv)
+    queries = np.empty(TASK_ROWS * width, operand.dtype)
+    places = np.empty(TASK_ROWS, np.int64)
+    totals = np.empty(TASK_ROWS * (width + LANES), np.float32)  # each row's weighted values, then its weights' sum
+    peaks = np.empty(TASK_ROWS, np.float32)
+    scores = np.empty(SEGMENT * MAX_ROWS * BLOCK_SIZE, np.float32)
+    probabilities = np.empty(SEGMENT * MAX_ROWS * BLOCK_SIZE, operand.dtype)
+    first, last = claim(progress, phase + 1, num_tasks, num_threads, 0)
+    while first < last:
+        for task in range(first, last):
+            kv_head, sequence = divmod(task // num_parts, len(tables))
+            first_row, offset = query_starts[sequence], task % num_parts * TASK_ROWS
+            count = min(TASK_ROWS, (query_starts[sequence + 1] - first_row) * num_shared - offset)
+            if count <= 0:
+                continue
+            for query in range(count):
+                row, head = (
+                    first_row + (offset + query) // num_shared,
+                    kv_head * num_shared + (offset + query) % num_shared,
+                )
+                read_head(job, qkv, row, head, vector)
+                rotate(vector, gains, job.query_eps, cos, sin, row)
+                for at in range(0, width, LANES):
+                    store(queries, (at // CHUNK * TASK_ROWS + query) * CHUNK + at % CHUNK, load(vector, at))
+                for at in range(0, width + LANES, LANES):
+                    store(totals, query * (width + LANES) + at, 0)
+                places[query], peaks[query] = positions[row], -1e30
+            start = (job.layer * job.num_kv_heads + kv_head) * 2 * BLOCK_SIZE * width
+            _sweep(
+                queries, places, count, head_dim, job.window, tables[sequence], cache, start, scores, probabilities,
+                peaks, totals,
+            )  # fmt: skip
+            for query in range(count):
+                row, head = (
+                    first_row + (offset + query) // num_shared,
+                    kv_head * num_shared + (offset + query) % num_shared,
+                )
+                weight = lane_sum(load(totals, query * (width + LANES) + width))
+                for at in range(0, width, LANES):
+                    store(scores, at, load(totals, query * (width + LANES) + at) / weight)
+                for i in range(head_dim):
+                    out[np.uint64((row * job.num_heads + head) * head_dim + i)] = scores[i]
+        first, last = claim(progress, phase + 1, num_tasks, num_threads, last - first)
+
+
+@routine
+def _sweep(
+    queries: np.ndarray,
+    places: np.ndarray,
+    count: int,
+    head_dim: int,
+    window: int,
+    table: np.ndarray,
+    cache: np.ndarray,
+    head_start: int,
+    scores: np.ndarray,
+    probabilities: np.ndarray,
+    peaks: np.ndarray,
+    totals: np.ndarray,
+) -> None:
+    """Take a task's queries through every segment that they see."""
+    width = head_dim + -head_dim % PANEL
+    values, stride, tile_size = BLOCK_SIZE * width, cache.shape[1], MAX_ROWS * BLOCK_SIZE
+    last_block = places[count - 1] // BLOCK_SIZE
+    first_segment = max(0, places[0] - window + 1) // (BLOCK_SIZE * SEGMENT)
+    for first in range(first_segment * SEGMENT, last_block + 1, SEGMENT):
+        for top in range(0, count, MAX_ROWS):
+            height = min(MAX_ROWS, count - top)
+            num_blocks = min(SEGMENT, places[top + height - 1] // BLOCK_SIZE + 1 - first)
+            if num_blocks <= 0:
+                continue
+            # Reading a block's keys fetches its values, and reading those fetches the next segment's keys.
+            for block in range(num_blocks):
+                multiply_panel(
+                    scores, block * tile_size, BLOCK_SIZE, queries, top * CHUNK, TASK_ROWS * CHUNK, cache,
+                    table[first + block] * stride + head_start, values, height, width // CHUNK, False,
+                )  # fmt: skip
+            for row in range(height):
+                last = places[top + row] - first * BLOCK_SIZE
+                _weigh(scores, row, num_blocks, last - window + 1, last, head_dim, probabilities, peaks, totals, top)
+            for block in range(num_blocks):
+                here, later = table[first + block], table[min(first + block + SEGMENT, last_block)]
+                for at in range(0, width, PANEL):
+                    multiply_panel(
+                        totals, top * (width + LANES) + at, width + LANES, probabilities, block * tile_size, tile_size,
+                        cache, here * stride + head_start + values + at * BLOCK_SIZE, (later - here) * stride - values,
+                        height, 1, True,
+                    )  # fmt: skip
+
+
+@routine
+def _weigh(
+    scores: np.ndarray,
+    row: int,
+    num_blocks: int,
+    first_seen: int,
+    last_seen: int,
+    head_dim: int,
+    probabilities: np.ndarray,
+    peaks: np.ndarray,
+    totals: np.ndarray,
+    top: int,
+) -> None:
+    """Turn one row's scores for a segment into weights, and bring its totals to the new peak."""
+    width = head_dim + -head_dim % PANEL
+    start, tile_size = row * BLOCK_SIZE, MAX_ROWS * BLOCK_SIZE
+    highest = full(peaks[top + row])
+    for block in range(num_blocks):
+        at, low, high = start + block * tile_size, first_seen - block * BLOCK_SIZE, last_seen - block * BLOCK_SIZE + 1
+        if low > 0 or high < BLOCK_SIZE:
+            seen = ((1 << min(max(high, 0), BLOCK_SIZE)) - 1) & -(1 << min(max(low, 0), BLOCK_SIZE))
+            store(scores, at, keep_lanes(load(scores, at), seen))
+            store(scores, at + LANES, keep_lanes(load(scores, at + LANES), seen >> LANES))
+        highest = maximum(highest, maximum(load(scores, at), load(scores, at + LANES)))
+    peak, scale = lane_max(highest), np.float32(1) / np.sqrt(np.float32(head_dim))
+    own = (top + row) * (width + LANES)
+    if peak > peaks[top + row]:
+        decay = exp(full(peaks[top + row] - peak) * scale)
+        for at in range(own, own + width + LANES, LANES):
+            store(totals, at, load(totals, at) * decay)
+        peaks[top + row] = peak
+    weight = load(totals, own + width)
+    for block in range(num_blocks):
+        at = start + block * tile_size
+        left, right = exp((load(scores, at) - peak) * scale), exp((load(scores, at + LANES) - peak) * scale)
+        store(probabilities, at, left)
+        store(probabilities, at + LANES, right)
+        weight = weight + (left + right)
+    store(totals, own + width, weight)

@@ -1,0 +1,203 @@
+"""Linear layers, the output head and the embedding, on weights packed into strips of two panels."""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cgen_kernels.cpu.memory import STORAGE, address, allocate, array_at, operand_type, scratch
+from cgen_kernels.cpu.quantize import quantize_row
+from cgen_kernels.cpu.target import kernel, routine
+from cgen_kernels.cpu.team import claim, launch
+from cgen_kernels.cpu.tile import CHUNK, MAX_ROWS, PANEL, multiply_strip
+from cgen_kernels.cpu.vector import FP8_FACTOR, LANES, exp, keep_lanes, load, store
+from cgen_kernels.types import FP8, Matrix, Norm
+
+STRIP = 2 * PANEL
+PREFETCH_BYTES = 2048
+LINEAR_PHASES = 2
+_FIELDS = ("weights", "scale", "bias", "gains", "num_inputs", "num_strips", "gated")
+LINEAR = np.dtype([*((name, np.int64) for name in _FIELDS), ("eps", np.float64)])
+NO_MASKS = np.empty((0, 0), np.int32)
+_DTYPES = {storage: dtype for dtype, storage in STORAGE.items()}
+
+
+def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    """See `reference.pack`. The data is [strips, 2, inputs / group, 32, group]; a gated strip is gate, then up."""
+    num_channels, num_inputs = weight.shape
+    source = weight.contiguous().view(STORAGE[weight.dtype])
+    group = 4 // np.dtype(operand_type(source.numpy())).itemsize
+    if scale is not None and group == 1:
+        scale = scale * FP8_FACTOR
+    if num_inputs % CHUNK:
+        source = pad(source, (0, -num_inputs % CHUNK))
+    # A group moves as one integer, which halves the work of the transpose.
+    unit = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[group * source.itemsize]
+    panels = _strips(source.view(unit), gated)
+    data = allocate((len(panels), 2, source.shape[1] // group, PANEL, group), weight.dtype)
+    if weight.dtype == FP8 and group == 2:
+        panels = panels.unflatten(2, (2, 4, 4)).transpose(2, 3)  # the order that the widening shuffle undoes
+    panels = panels.movedim(-1, 2)
+    data.view(unit).view(panels.shape).copy_(panels)
+    scale, bias = (None if vector is None else _strips(vector[:, None], gated).flatten() for vector in (scale, bias))
+    return Matrix(data, scale, bias, num_inputs, num_channels // (1 + gated), gated)
+
+
+def _strips(channels: Tensor, gated: bool) -> Tensor:
+    """[channels, n] to [strips, 2, 32, n]."""
+    parts = channels.unflatten(0, (1 + gated, -1))
+    if num_missing := -parts.shape[1] % (PANEL if gated else STRIP):
+        parts = pad(parts, (0, 0, 0, num_missing))
+    return parts.unflatten(1, (-1, PANEL)).transpose(0, 1) if gated else parts[0].unflatten(0, (-1, 2, PANEL))
+
+
+def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    """See `reference.linear`."""
+    if residual is not None and matrix.num_outputs % STRIP:
+        return _apply(x, matrix, norm, None, NO_MASKS) + residual
+    return _apply(x, matrix, norm, residual, NO_MASKS)
+
+
+def head(x: Tensor, matrix: Matrix, norm: Norm, masks: Tensor | None = None) -> Tensor:
+    """See `reference.head`. Weights of tokens that no row allows are not read."""
+    return _apply(x, matrix, norm, None, NO_MASKS if masks is None else masks.numpy())
+
+
+def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
+    """See `reference.embed`."""
+    ids = tokens.numpy()
+    rows = matrix.data.numpy()[ids // STRIP, ids // PANEL % 2, :, ids % PANEL].reshape(len(ids), -1)
+    return torch.from_numpy(rows[:, : matrix.num_inputs]).view(_DTYPES[matrix.data.dtype]).float()
+
+
+def describe_linear(matrix: Matrix, norm: Norm | None) -> tuple[Any, ...]:
+    """The fields of a LINEAR record."""
+    tensors = matrix.data, matrix.scale, matrix.bias, norm.weight if norm else None
+    return *map(address, tensors), matrix.num_inputs, len(matrix.data), matrix.gated, norm.eps if norm else 0.0
+
+
+def _apply(x: Tensor, matrix: Matrix, norm: Norm | None, residual: Tensor | None, masks: np.ndarray) -> Tensor:
+    if num_missing := -matrix.num_inputs % CHUNK:
+        x = pad(x, (0, num_missing))
+        norm = norm and Norm(pad(norm.weight, (0, num_missing)), norm.eps)
+    rows, weights = x.contiguous().numpy(), matrix.data.numpy()
+    width = len(weights) * (PANEL if matrix.gated else STRIP)
+    out = np.empty((len(rows), width), np.float32) if residual is None else residual.contiguous().numpy()
+    launch(
+        _linear,
+        LINEAR_PHASES,
+        np.array([describe_linear(matrix, norm)], LINEAR),
+        weights.ravel(),
+        rows.ravel(),
+        out.ravel(),
+        residual is not None,
+        masks,
+        scratch(rows.size, operand_type(weights)),
+        np.empty(len(rows), np.float32),
+    )
+    return torch.from_numpy(out if width == matrix.num_outputs else out[:, : matrix.num_outputs].copy())
+
+
+@kernel
+def _linear(
+    num_threads: int,
+    progress: np.ndarray,
+    jobs: np.ndarray,
+    like: np.ndarray,
+    x: np.ndarray,
+    out: np.ndarray,
+    accumulate: bool,
+    masks: np.ndarray,
+    chunks: np.ndarray,
+    row_scales: np.ndarray,
+) -> None:
+    for _ in numba.prange(num_threads):
+        run_linear(num_threads, progress, 0, jobs[0], like, x, out, accumulate, masks, chunks, row_scales)
+
+
+@routine
+def run_linear(
+    num_threads: int,
+    progress: np.ndarray,
+    phase: int,
+    job: Any,
+    like: np.ndarray,
+    x: np.ndarray,
+    out: np.ndarray,
+    accumulate: bool,
+    masks: np.ndarray,
+    chunks: np.ndarray,
+    row_scales: np.ndarray,
+) -> None:
+    """One thread's share of a LINEAR `job`, whose weights have the type of `like`. The last two arrays are scratch."""
+    num_rows, length = len(row_scales), job.num_inputs + -job.num_inputs % CHUNK
+    gains = array_at(job.gains, length, x)
+    first, last = claim(progress, phase, num_rows, num_threads, 0)
+    while first < last:
+        for row in range(first, last):
+            row_scales[row] = quantize_row(x, row, num_rows, gains, job.num_inputs, job.eps, like, chunks)
+        first, last = claim(progress, phase, num_rows, num_threads, last - first)
+
+    weights = array_at(job.weights, job.num_strips * STRIP * length, like)
+    num_tiles = -(-num_rows // MAX_ROWS)
+    sums = np.empty(MAX_ROWS * STRIP, np.float32)
+    first, last = claim(progress, phase + 1, job.num_strips, num_threads, 0)
+    while first < last:
+        for strip in range(first, last):
+            for tile in range(num_tiles):
+                top, bottom = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
+                wanted = 0
+                for row in range(top, bottom):
+                    wanted |= _strip_mask(masks, row, strip)
+                if wanted:
+                    multiply_strip(
+                        sums, 0, STRIP, chunks, top * CHUNK, num_rows * CHUNK, weights, strip * STRIP * length,
+                        PREFETCH_BYTES // weights.itemsize, bottom - top, length // CHUNK, False,
+                    )  # fmt: skip
+                _finish(job, sums, strip, top, bottom, row_scales, accumulate, masks, out)
+        first, last = claim(progress, phase + 1, job.num_strips, num_threads, last - first)
+
+
+@routine
+def _finish(
+    job: Any,
+    sums: np.ndarray,
+    strip: int,
+    top: int,
+    bottom: int,
+    row_scales: np.ndarray,
+    accumulate: bool,
+    masks: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Take one tile from its sums to `out`: scales, bias, gate, residual and mask."""
+    scale, bias = array_at(job.scale, job.num_strips * STRIP, out), array_at(job.bias, job.num_strips * STRIP, out)
+    width = PANEL if job.gated else STRIP
+    for row in range(top, bottom):
+        source, kept = (row - top) * STRIP, _strip_mask(masks, row, strip)
+        for lane in range(0, STRIP, LANES):
+            value = load(sums, source + lane)
+            if len(scale):
+                value = value * row_scales[row] * load(scale, strip * STRIP + lane)
+            if len(bias):
+                value = value + load(bias, strip * STRIP + lane)
+            store(sums, source + lane, value)
+        for lane in range(0, width, LANES):
+            value, target = load(sums, source + lane), (row * job.num_strips + strip) * width + lane
+            if job.gated:
+                value = value / (1 + exp(0 - value)) * load(sums, source + PANEL + lane)
+            if accumulate:
+                value = value + load(out, target)
+            store(out, target, keep_lanes(value, kept >> lane))
+
+
+@routine
+def _strip_mask(masks: np.ndarray, row: int, strip: int) -> int:
+    """One bit for each of the strip's channels that the row wants."""
+    if not len(masks):
+        return -1
+    high = masks[row, 2 * strip + 1] if 2 * strip + 1 < masks.shape[1] else 0
+    return (high << 32) | (masks[row, 2 * strip] & 0xFFFFFFFF)

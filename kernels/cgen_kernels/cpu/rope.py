@@ -1,0 +1,72 @@
+"""The rotation of queries and keys, and the write to the KV cache.
+
+A block holds, for each layer and KV head, its keys as one panel whose channels are the tokens, and then its values
+as panels whose inputs are the tokens: the layouts that `tile` multiplies by.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from cgen_kernels.cpu.memory import array_at
+from cgen_kernels.cpu.quantize import inverse_rms
+from cgen_kernels.cpu.target import routine
+from cgen_kernels.cpu.tile import PANEL, group_size
+from cgen_kernels.cpu.vector import LANES, load, scatter
+from cgen_kernels.types import BLOCK_SIZE
+
+
+@routine
+def read_head(job: Any, qkv: np.ndarray, row: int, head: int, vector: np.ndarray) -> None:
+    """Copy one head of `qkv` into `vector`, which zeros pad."""
+    start = (row * (job.num_heads + 2 * job.num_kv_heads) + head) * job.head_dim
+    for i in range(job.head_dim):
+        vector[i] = qkv[np.uint64(start + i)]  # an unsigned index needs no wraparound check, so the loop vectorizes
+
+
+@routine
+def rotate(vector: np.ndarray, gains: np.ndarray, eps: float, cos: np.ndarray, sin: np.ndarray, row: int) -> None:
+    half = cos.shape[1]
+    if len(gains):
+        factor = inverse_rms(vector, 0, len(vector), 2 * half, eps)
+        for i in range(2 * half):
+            vector[i] = vector[i] * factor * gains[i]
+    for i in range(half):
+        j = np.uint64(half + i)
+        low, high = vector[i], vector[j]
+        vector[i] = low * cos[row, i] - high * sin[row, i]
+        vector[j] = high * cos[row, i] + low * sin[row, i]
+
+
+@routine
+def write_head(
+    job: Any,
+    qkv: np.ndarray,
+    kv_head: int,
+    vector: np.ndarray,
+    positions: np.ndarray,
+    query_starts: np.ndarray,
+    tables: np.ndarray,
+    cos: np.ndarray,
+    sin: np.ndarray,
+    cache: np.ndarray,
+    start: int,
+    operand: np.ndarray,
+) -> None:
+    """Store every row's key and value for one KV head, whose data begins at `start` in each block."""
+    gains = array_at(job.key_gains, job.head_dim, qkv)
+    group = group_size(operand)
+    for sequence in range(len(tables)):
+        for row in range(query_starts[sequence], query_starts[sequence + 1]):
+            block, slot = divmod(positions[row], BLOCK_SIZE)
+            keys = tables[sequence, block] * cache.shape[1] + start
+            read_head(job, qkv, row, job.num_heads + kv_head, vector)
+            rotate(vector, gains, job.key_eps, cos, sin, row)
+            for at in range(0, len(vector), LANES):
+                scatter(cache, keys + at * BLOCK_SIZE + slot * group, load(vector, at), group, BLOCK_SIZE * group)
+            values = keys + len(vector) * BLOCK_SIZE + slot // group * PANEL * group + slot % group
+            read_head(job, qkv, row, job.num_heads + job.num_kv_heads + kv_head, vector)
+            for at in range(0, len(vector), LANES):
+                scatter(
+                    cache, values + at // PANEL * PANEL * BLOCK_SIZE + at % PANEL * group, load(vector, at), 1, group
+                )

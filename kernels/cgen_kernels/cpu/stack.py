@@ -1,0 +1,96 @@
+"""A run of sublayers as one call: one parallel region, with no Python and no wait for the GIL between kernels."""
+
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+from torch import Tensor
+
+from cgen_kernels.cpu.attention import ATTENTION, ATTENTION_PHASES, describe_attention, describe_pass, run_attention
+from cgen_kernels.cpu.matmul import LINEAR, LINEAR_PHASES, NO_MASKS, STRIP, describe_linear, run_linear
+from cgen_kernels.cpu.memory import operand_type, scratch
+from cgen_kernels.cpu.target import kernel
+from cgen_kernels.cpu.team import launch
+from cgen_kernels.cpu.tile import CHUNK
+from cgen_kernels.types import Attention, Matrix, Rows, Stack, Sublayer
+
+SUBLAYER_PHASES = 2 * LINEAR_PHASES + ATTENTION_PHASES
+_NO_ATTENTION = Attention(0, 0, 0, 0)
+
+
+def can_fuse(sublayers: Sequence[Sublayer]) -> bool:
+    """Whether the weights have one type and no size needs padding, as in every released model."""
+    matrices = _matrices(sublayers)
+    return len({matrix.data.dtype for matrix in matrices}) == 1 and all(
+        matrix.num_inputs % CHUNK == 0 and matrix.num_outputs * (1 + matrix.gated) % STRIP == 0 for matrix in matrices
+    )
+
+
+def fuse(sublayers: Sequence[Sublayer]) -> Stack:
+    expands = np.array([describe_linear(each.expand, each.norm) for each in sublayers], LINEAR)
+    attentions = np.array([describe_attention(each.attention or _NO_ATTENTION) for each in sublayers], ATTENTION)
+    projects = np.array([describe_linear(each.project, None) for each in sublayers], LINEAR)
+    widest = max(matrix.num_outputs for matrix in _matrices(sublayers))
+
+    def run(x: Tensor, rows: Rows, cache: Tensor) -> Tensor:
+        like = sublayers[0].expand.data.numpy().ravel()  # naming the sublayers here keeps their addresses valid
+        size = len(x) * widest
+        buffers = scratch(size, np.float32), scratch(size, np.float32), scratch(size, operand_type(like))
+        x = x.contiguous()
+        launch(
+            _run,
+            len(sublayers) * SUBLAYER_PHASES,
+            expands,
+            attentions,
+            projects,
+            like,
+            x.numpy().ravel(),
+            NO_MASKS,
+            *buffers,
+            np.empty(len(x), np.float32),
+            *describe_pass(rows, cache),
+        )
+        return x
+
+    return run
+
+
+def _matrices(sublayers: Sequence[Sublayer]) -> list[Matrix]:
+    return [matrix for each in sublayers for matrix in (each.expand, each.project)]
+
+
+@kernel
+def _run(
+    num_threads: int,
+    progress: np.ndarray,
+    expands: np.ndarray,
+    attentions: np.ndarray,
+    projects: np.ndarray,
+    like: np.ndarray,
+    x: np.ndarray,
+    masks: np.ndarray,
+    expanded: np.ndarray,
+    attended: np.ndarray,
+    chunks: np.ndarray,
+    row_scales: np.ndarray,
+    positions: np.ndarray,
+    query_starts: np.ndarray,
+    tables: np.ndarray,
+    cos: np.ndarray,
+    sin: np.ndarray,
+    cache: np.ndarray,
+    operand: np.ndarray,
+) -> None:
+    for _ in numba.prange(num_threads):
+        for i in range(len(expands)):
+            phase, inner = i * SUBLAYER_PHASES, expanded
+            run_linear(num_threads, progress, phase, expands[i], like, x, inner, False, masks, chunks, row_scales)
+            phase += LINEAR_PHASES
+            if attentions[i].num_heads:
+                inner = attended
+                run_attention(
+                    num_threads, progress, phase, attentions[i], expanded, inner, positions, query_starts, tables,
+                    cos, sin, cache, operand,
+                )  # fmt: skip
+            phase += ATTENTION_PHASES
+            run_linear(num_threads, progress, phase, projects[i], like, inner, x, True, masks, chunks, row_scales)

@@ -1,0 +1,130 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from cgen_kernels import cpu, reference
+from cgen_kernels.types import BLOCK_SIZE, FP8, Attention, Norm, Rows
+
+DTYPES = [FP8, torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def error(result, expected):
+    return float((result - expected).norm() / expected.norm())
+
+
+def both(num_channels, num_inputs, dtype, bias=False, gated=False):
+    weight, scale = torch.randn(num_channels, num_inputs) / num_inputs**0.5, None
+    weight, scale = reference.quantize(weight) if dtype == FP8 else (weight.to(dtype), None)
+    bias = torch.randn(num_channels) if bias else None
+    return [backend.pack(weight, scale, bias, gated=gated) for backend in (cpu, reference)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("num_channels", "num_inputs"), [(192, 576), (70, 40), (2, 1)])
+@pytest.mark.parametrize(
+    ("bias", "gated", "residual"), [(False, False, True), (True, False, False), (True, True, True)]
+)
+def test_linear_matches_the_reference(dtype, num_channels, num_inputs, bias, gated, residual):
+    ours, theirs = both(num_channels, num_inputs, dtype, bias, gated)
+    for num_rows in [*range(1, 15), 50]:
+        x = torch.randn(num_rows, num_inputs) * 3
+        extra = torch.randn(num_rows, ours.num_outputs) if residual else None
+        expected = reference.linear(x, theirs, residual=extra)
+        assert error(cpu.linear(x, ours, residual=extra), expected) < 1e-5
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(FP8, 1e-3), (torch.float32, 1e-6)])
+@pytest.mark.parametrize("width", [256, 40])
+def test_linear_norms_its_input(dtype, limit, width):
+    ours, theirs = both(64, width, dtype)
+    x, norm = torch.randn(9, width) * 0.01, Norm(torch.randn(width), 1e-5)
+    assert error(cpu.linear(x, ours, norm=norm), reference.linear(x, theirs, norm=norm)) < limit
+
+
+def test_every_fp8_code_is_widened_and_every_tie_rounded_exactly():
+    values = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().sort().values
+    diagonal = cpu.pack(values.diag().to(FP8), torch.ones(256))
+    assert torch.equal(cpu.linear(torch.full((1, 256), 448.0), diagonal)[0], values * 448)
+
+    ties = torch.cat([(values[1:] + values[:-1]) / 2, torch.tensor([448.0])])
+    x = torch.stack([ties, ties.nextafter(ties * 2).clamp(max=448), ties * 1e-12, ties * 0])
+    codes, scale = reference.quantize(x)
+    assert torch.equal(cpu.linear(x, cpu.pack(torch.eye(256).to(FP8), torch.ones(256))), codes.float() * scale[:, None])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_row_is_the_same_in_any_batch(dtype):
+    matrix, _ = both(256, 320, dtype, gated=True)
+    x, norm = torch.randn(40, 320), Norm(torch.randn(320), 1e-5)
+    whole = cpu.linear(x, matrix, norm=norm)
+    for num_rows in range(1, 27):
+        assert torch.equal(cpu.linear(x[3 : 3 + num_rows], matrix, norm=norm), whole[3 : 3 + num_rows])
+
+
+@pytest.mark.parametrize("vocabulary", [256, 201])
+def test_head_masks_and_embedding_share_one_matrix(vocabulary):
+    ours, theirs = both(vocabulary, 72, torch.bfloat16)
+    x, norm = torch.randn(15, 72), Norm(torch.ones(72), 1e-5)
+    masks = torch.randint(-(2**31), 2**31, (15, -(-vocabulary // 32))).int()
+    masks[:, 2:4] = 0
+    masks[0], masks[1] = 0, -1
+    logits = cpu.head(x, ours, norm, masks)
+    torch.testing.assert_close(logits, reference.head(x, theirs, norm, masks), atol=1e-2, rtol=0)
+    assert torch.equal(logits[1], cpu.head(x, ours, norm)[1])
+    tokens = torch.randperm(vocabulary).int()
+    assert torch.equal(cpu.embed(tokens, ours), reference.embed(tokens, theirs))
+
+
+def attend_in_passes(backend, sequences, attention, dtype, pass_sizes):
+    """Each sequence's results, feeding `pass_sizes[i]` rows of sequence i to each pass."""
+    num_blocks = max(map(len, sequences)) // BLOCK_SIZE + 1
+    tables = torch.randperm(len(sequences) * num_blocks).int().view(len(sequences), -1)
+    cache = backend.new_cache(tables.numel(), 2, attention.num_kv_heads, attention.head_dim, dtype, torch.device("cpu"))
+    angles = torch.arange(num_blocks * BLOCK_SIZE)[:, None] * torch.logspace(0, -3, attention.head_dim // 2)
+    cos, sin = angles.cos(), angles.sin()
+    pending = [list(torch.arange(len(qkv)).split(size)) for qkv, size in zip(sequences, pass_sizes, strict=True)]
+    results = [[] for _ in sequences]
+    while active := [i for i, passes in enumerate(pending) if passes]:
+        spans = [pending[i].pop(0) for i in active]
+        lengths, positions = [len(span) for span in spans], torch.cat(spans)
+        starts = torch.tensor([0, *lengths]).cumsum(0).int()
+        rows = Rows(positions.int(), starts, tables[active], cos[positions], sin[positions], max(lengths))
+        qkv = torch.cat([sequences[i][span] for i, span in zip(active, spans, strict=True)])
+        for i, result in zip(active, backend.attend(qkv, attention, rows, cache).split(lengths), strict=True):
+            results[i].append(result)
+    return torch.cat([piece for pieces in results for piece in pieces])
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-6), (torch.bfloat16, 5e-3), (torch.float16, 1e-3)])
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "head_dim", "window", "normed"),
+    [(2, 2, 64, None, False), (7, 1, 128, None, True), (6, 2, 20, 45, True), (2, 1, 32, 300, False)],
+)
+def test_attention_matches_the_reference_however_it_is_cut(
+    dtype, limit, num_heads, num_kv_heads, head_dim, window, normed
+):
+    norms = [Norm(torch.rand(head_dim) + 0.5, 1e-6) if normed else None for _ in range(2)]
+    attention = Attention(1, num_heads, num_kv_heads, head_dim, window, *norms)
+    sequences = [torch.randn(length, (num_heads + 2 * num_kv_heads) * head_dim) for length in (610, 1, 70)]
+    whole = attend_in_passes(cpu, sequences, attention, dtype, [610, 1, 70])
+    assert error(whole, attend_in_passes(reference, sequences, attention, dtype, [200, 1, 70])) < limit
+    for sizes in ([1, 1, 9], [101, 1, 1]):
+        assert torch.equal(attend_in_passes(cpu, sequences, attention, dtype, sizes), whole)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or cpu.NAME == "AVX2", reason="this run is on the generic path")
+def test_the_generic_path_passes_when_compiled_for_avx2():
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+    assert " passed, 1 skipped" in result.stdout
