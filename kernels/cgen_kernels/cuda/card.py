@@ -1,0 +1,16 @@
+"""Which generation of card a tensor is on."""
+
+from functools import cache
+
+import torch
+
+AMPERE, ADA, HOPPER, BLACKWELL = 80, 89, 90, 100
+
+
+@cache
+def capability(device: torch.device) -> int:
+    """The compute capability times ten. Triton's interpreter, which takes CPU tensors, counts as Hopper."""
+    if device.type != "cuda":
+        return HOPPER
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor

@@ -1,0 +1,135 @@
+"""The rotation of queries and keys, fused with their norms and the cache write."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cgen_kernels import types
+from cgen_kernels.cuda.quantize import inverse_rms, norm_arguments
+from cgen_kernels.types import Attention, Rows
+
+BLOCK_SIZE = tl.constexpr(types.BLOCK_SIZE)
+# These change from step to step, and triton would compile again for each new alignment.
+INDEX_ARGUMENTS = ["positions", "query_starts", "block_tables"]
+
+
+def rotate_and_store(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor:
+    """Write the keys and values of `qkv` to the cache; return the queries, [rows, heads, head_dim] of its type."""
+    queries = cache.new_empty(len(qkv), attention.num_heads, attention.head_dim)
+    group = attention.num_heads // attention.num_kv_heads
+    _rope_kernel[(rows.max_query_length, attention.num_kv_heads, len(rows.block_tables))](
+        qkv.contiguous(),
+        rows.cos.contiguous(),
+        rows.sin.contiguous(),
+        *norm_arguments(attention.query_norm),
+        *norm_arguments(attention.key_norm),
+        queries,
+        **paging_arguments(attention, rows, cache),
+        PADDED_GROUP=triton.next_power_of_2(group),
+        num_warps=1 if group <= 4 else 4,
+        enable_fp_fusion=False,
+    )
+    return queries
+
+
+def paging_arguments(attention: Attention, rows: Rows, cache: Tensor) -> dict[str, Tensor | int]:
+    """What a kernel needs to find its rows and their place in a cache from `reference.new_cache`."""
+    return {
+        "positions": rows.positions.contiguous(),
+        "query_starts": rows.query_starts.contiguous(),
+        "block_tables": rows.block_tables.contiguous(),
+        "table_length": rows.block_tables.shape[1],
+        "key_cache": cache[:, attention.layer, 0],
+        "value_cache": cache[:, attention.layer, 1],
+        "BLOCK_STRIDE": cache.stride(0),
+        "NUM_KV_HEADS": attention.num_kv_heads,
+        "GROUP": attention.num_heads // attention.num_kv_heads,
+        "HEAD_DIM": attention.head_dim,
+        "PADDED_DIM": triton.next_power_of_2(attention.head_dim),
+    }
+
+
+@triton.jit
+def cache_offset(
+    table: tl.tensor,
+    position: tl.tensor,
+    kv_head: tl.tensor,
+    BLOCK_STRIDE: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Where a head's key or value starts. It is int64: a cache can hold more than 2**31 numbers."""
+    block = tl.load(table + position // BLOCK_SIZE).to(tl.int64)
+    return block * BLOCK_STRIDE + (position % BLOCK_SIZE * NUM_KV_HEADS + kv_head) * HEAD_DIM
+
+
+@triton.jit
+def _rotate(
+    head_starts: tl.tensor,
+    mask: tl.tensor,
+    dims: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    norm_weight: tl.tensor,
+    eps: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Load, normalize and rotate heads, given pointers to the start of each and to the row's angles."""
+    half = HEAD_DIM // 2
+    is_dim = dims < HEAD_DIM
+    partners = tl.where(dims < half, dims + half, dims - half)
+    x = tl.load(head_starts + dims, mask, 0.0)
+    partner = tl.load(head_starts + partners, mask, 0.0)
+    if norm_weight is not None:
+        inverse = inverse_rms(x, eps, HEAD_DIM)
+        x = x * inverse * tl.load(norm_weight + dims, is_dim, 0.0)
+        partner = partner * inverse * tl.load(norm_weight + partners, is_dim, 0.0)
+    return x * tl.load(cos + dims % half) + tl.where(dims < half, -partner, partner) * tl.load(sin + dims % half)
+
+
+@triton.jit(do_not_specialize=["table_length"], do_not_specialize_on_alignment=INDEX_ARGUMENTS)
+def _rope_kernel(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    query_weight: tl.tensor,
+    query_eps: tl.tensor,
+    key_weight: tl.tensor,
+    key_eps: tl.tensor,
+    queries: tl.tensor,
+    positions: tl.tensor,
+    query_starts: tl.tensor,
+    block_tables: tl.tensor,
+    table_length: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    BLOCK_STRIDE: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PADDED_GROUP: tl.constexpr,
+) -> None:
+    """One program takes one row's key, its value and the group of queries that share them."""
+    kv_head, sequence = tl.program_id(1), tl.program_id(2)
+    row = tl.load(query_starts + sequence).to(tl.int64) + tl.program_id(0)
+    if row >= tl.load(query_starts + sequence + 1):
+        return
+    num_heads = NUM_KV_HEADS * GROUP
+    qkv += row * (num_heads + 2 * NUM_KV_HEADS) * HEAD_DIM
+    cos += row * (HEAD_DIM // 2)
+    sin += row * (HEAD_DIM // 2)
+    dims = tl.arange(0, PADDED_DIM)
+    is_dim = dims < HEAD_DIM
+    members = tl.arange(0, PADDED_GROUP)[:, None]
+    heads = kv_head * GROUP + members
+    is_query = (members < GROUP) & is_dim
+
+    query = _rotate(qkv + heads * HEAD_DIM, is_query, dims, cos, sin, query_weight, query_eps, HEAD_DIM)
+    key = _rotate(qkv + (num_heads + kv_head) * HEAD_DIM, is_dim, dims, cos, sin, key_weight, key_eps, HEAD_DIM)
+    value = tl.load(qkv + (num_heads + NUM_KV_HEADS + kv_head) * HEAD_DIM + dims, is_dim)
+    table = block_tables + sequence * table_length
+    offset = cache_offset(table, tl.load(positions + row), kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)
+    tl.store(queries + (row * num_heads + heads) * HEAD_DIM + dims, query, is_query)
+    tl.store(key_cache + offset + dims, key, is_dim)
+    tl.store(value_cache + offset + dims, value, is_dim)
