@@ -51,6 +51,7 @@ def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tens
             TILE_KEYS=tile_keys,
             num_warps=num_warps,
             num_stages=3,
+            maxnreg=card.MAX_REGISTERS,
             enable_fp_fusion=False,  # the compiler could fuse different operations in the two kernels that merge
         )
         if split:

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 
 AMPERE, ADA, HOPPER, BLACKWELL = 80, 89, 90, 100
+MAX_REGISTERS = 255  # of a thread; unless told that it may use them all, ptxas spills a few to fit more programs
 
 
 @cache

@@ -15,7 +15,7 @@ from torch import Tensor
 from cgen_kernels import reference
 from cgen_kernels.cuda import card
 from cgen_kernels.cuda.quantize import quantize
-from cgen_kernels.types import Matrix, Norm
+from cgen_kernels.types import FP8, Matrix, Norm
 
 STEP_BYTES = 128  # of one channel in one step; also how many FP8 products a tensor core may add in its short format
 MIN_SEGMENT_STEPS = 8  # a shorter loop spends its time filling the pipeline
@@ -42,7 +42,7 @@ class Tile:
 FEW_ROWS = Tile(num_channels=64, num_rows=16, num_warps=4, num_stages=5)
 SOME_ROWS = Tile(num_channels=64, num_rows=64, num_warps=4, num_stages=4)
 MANY_ROWS = Tile(num_channels=128, num_rows=128, num_warps=8, num_stages=3)
-MANY_ROWS_LEAN = Tile(num_channels=128, num_rows=64, num_warps=8, num_stages=3)
+MANY_ROWS_LEAN = Tile(num_channels=64, num_rows=64, num_warps=8, num_stages=3)
 
 
 def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
@@ -67,23 +67,23 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _choose_tile(num_rows: int, dtype: torch.dtype, *, lean: bool) -> Tile:
-    """A `lean` tile leaves registers for other work."""
+def _choose_tile(num_rows: int, dtype: torch.dtype, capability: int, *, masked: bool) -> Tile:
     # fp32 has no exact matrix instruction, and a larger tile of plain multiplications runs out of registers.
     if num_rows <= FEW_ROWS.num_rows or dtype == torch.float32:
         return FEW_ROWS
     if num_rows <= MAX_SPLIT_ROWS:
         return SOME_ROWS
-    return MANY_ROWS_LEAN if lean else MANY_ROWS
+    # Masks need registers too, and so do the operands of every matrix instruction but Hopper's and Blackwell's.
+    return MANY_ROWS_LEAN if masked or (dtype == FP8 and capability not in (card.HOPPER, card.BLACKWELL)) else MANY_ROWS
 
 
 def _multiply(
     x: Tensor, matrix: Matrix, norm: Norm | None, *, residual: Tensor | None = None, masks: Tensor | None = None
 ) -> Tensor:
     weights, num_rows, is_fp8 = matrix.data, len(x), matrix.scale is not None
-    widen = is_fp8 and card.capability(x.device) < card.ADA
-    add_by_hand = is_fp8 and card.capability(x.device) == card.ADA
-    tile = _choose_tile(num_rows, weights.dtype, lean=add_by_hand or masks is not None)
+    capability = card.capability(x.device)
+    widen = is_fp8 and capability < card.ADA
+    tile = _choose_tile(num_rows, weights.dtype, capability, masked=masks is not None)
 
     step = STEP_BYTES // weights.element_size()
     num_steps = triton.cdiv(matrix.num_inputs, step)
@@ -114,7 +114,6 @@ def _multiply(
                 NUM_MASK_WORDS=0 if masks is None else masks.shape[1],
                 GATED=matrix.gated,
                 WIDEN=widen,
-                ADD_BY_HAND=add_by_hand,
                 NUM_SEGMENTS=num_segments,
                 SEGMENT_STEPS=triton.cdiv(num_steps, num_segments),
                 STEP=step,
@@ -142,7 +141,6 @@ def _sum_segment(
     segment: tl.tensor,
     NUM_INPUTS: tl.constexpr,
     WIDEN: tl.constexpr,
-    ADD_BY_HAND: tl.constexpr,
     NUM_SEGMENTS: tl.constexpr,
     SEGMENT_STEPS: tl.constexpr,
     STEP: tl.constexpr,
@@ -156,11 +154,10 @@ def _sum_segment(
         x = tl.load(row_starts[None, :] + inputs[:, None], is_row[None, :] & is_input[:, None], 0.0)
         if WIDEN:
             weights = _widen(weights)
-        if ADD_BY_HAND:
-            # Ada ignores `max_num_imprecise_acc`, and triton would fold a plain `+` back into the tensor core.
+        if weights.dtype.is_fp8():
+            # Tensor cores add FP8 products in a short format, so each step's sum is added in fp32. Triton would fold
+            # a plain `+` back into the dot, and only Hopper heeds `max_num_imprecise_acc`.
             total = tl.fma(tl.dot(weights, x), 1.0, total)
-        elif weights.dtype.is_fp8():
-            total = tl.dot(weights, x, total, max_num_imprecise_acc=STEP)
         else:
             total = tl.dot(weights, x, total, input_precision="ieee")
     return tl.trans(total)
@@ -184,7 +181,6 @@ def _matmul_kernel(
     NUM_MASK_WORDS: tl.constexpr,
     GATED: tl.constexpr,
     WIDEN: tl.constexpr,
-    ADD_BY_HAND: tl.constexpr,
     NUM_SEGMENTS: tl.constexpr,
     SEGMENT_STEPS: tl.constexpr,
     STEP: tl.constexpr,
@@ -219,7 +215,6 @@ def _matmul_kernel(
                 tl.program_id(2) + segment,
                 NUM_INPUTS,
                 WIDEN,
-                ADD_BY_HAND,
                 NUM_SEGMENTS,
                 SEGMENT_STEPS,
                 STEP,

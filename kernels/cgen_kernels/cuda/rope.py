@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cgen_kernels import types
+from cgen_kernels.cuda import card
 from cgen_kernels.cuda.quantize import inverse_rms, norm_arguments
 from cgen_kernels.types import Attention, Rows
 
@@ -27,6 +28,7 @@ def rotate_and_store(qkv: Tensor, attention: Attention, rows: Rows, cache: Tenso
         **paging_arguments(attention, rows, cache),
         PADDED_GROUP=triton.next_power_of_2(group),
         num_warps=1 if group <= 4 else 4,
+        maxnreg=card.MAX_REGISTERS,
         enable_fp_fusion=False,
     )
     return queries

@@ -1,0 +1,25 @@
+"""Runs the tests that need Triton's interpreter in a process of their own, since it cannot be turned off again."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parent
+
+
+@pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
+def test_kernels_in_the_interpreter():
+    script = "import sys; sys.path.insert(0, 'tests'); import triton_interpreter, pytest; sys.exit(pytest.main())"
+    files = [FOLDER / "test_cuda_interpreter.py", FOLDER / "test_cuda_values.py"]
+    run = subprocess.run(
+        [sys.executable, "-c", script, "-q", "--tb=short", "--noconftest", "-p", "no:cacheprovider", *files],
+        cwd=FOLDER.parents[1],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},  # the tiles are too small to share
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -1,0 +1,159 @@
+"""What the kernels compile to on each generation of card. No GPU is needed.
+
+The public operations run on CPU tensors under a driver that only names the card, and each launch compiles instead of
+running. So the tiles, options and alignment hints are those of the product.
+"""
+
+import re
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from cgen_kernels import cuda  # noqa: E402
+from cgen_kernels.cuda import card, matmul  # noqa: E402
+from cgen_kernels.types import FP8, Attention, Norm, Rows  # noqa: E402
+
+# The least that a program may use on any card that runs this code: sm_86 and sm_89 have less than sm_80.
+SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227}
+MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]+"
+PTX_TYPES = {FP8: "e4m3", torch.bfloat16: "bf16", torch.float16: "f16"}
+
+
+@pytest.fixture(params=SHARED_KIB, ids="sm_{}".format)
+def capability(request):
+    return request.param
+
+
+@pytest.fixture
+def compile_launches(capability, monkeypatch):
+    """Calls an operation and returns the kernels that it would launch, having checked that each fits the card."""
+    kernels = []
+    run = triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        kernels.append(run(kernel, *arguments, warmup=True, **options))
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: f"sm_{capability}",  # keys triton's cache, apart from any real device
+        get_current_stream=lambda device: None,
+    )
+    monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    monkeypatch.setattr(card, "capability", lambda device: capability)
+
+    def compile_launches(operation, *arguments, **options):
+        kernels.clear()
+        operation(*arguments, **options)
+        for kernel in kernels:
+            assert kernel.metadata.shared <= SHARED_KIB[capability] * 1024, kernel.name
+            assert stack_bytes(kernel) == 0, f"{kernel.name} spills registers"
+        return list(kernels)
+
+    return compile_launches
+
+
+def stack_bytes(kernel):
+    cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def check_products(kernels, capability, dtype):
+    """All of the kernels multiply `dtype` with the card's own instruction, and group a row's products alike."""
+    for kernel in kernels:
+        instructions = set(re.findall(MATRIX_INSTRUCTION, kernel.asm["ptx"]))
+        assert re.search(r"cp\.async\.cg\.shared\.global", kernel.asm["ptx"])
+        if dtype == torch.float32:
+            assert not instructions  # they would round to tf32
+            continue
+        name = PTX_TYPES[dtype]
+        expected = {
+            90: rf"wgmma.*\.f32\.{name}\.{name}",
+            100: r"tcgen05.*kind::f8f6f4" if dtype == FP8 else r"tcgen05.*kind::f16",
+        }.get(capability, rf"mma.*\.f32\.{name}\.{name}\.f32")
+        assert instructions and all(re.match(expected, instruction) for instruction in instructions), instructions
+    assert len({frozenset(re.findall(r"kWidth = \d+", kernel.asm["ttgir"])) for kernel in kernels}) == 1
+
+
+def reduced_layouts(kernel):
+    """How the input of each reduction is spread over threads, which sets the order of its additions."""
+    code = kernel.asm["ttgir"]
+    names = re.findall(r"tt\.reduce\.return[^\n]*\n\s*}\) : \(tensor<\w+, (#\w+)>", code)
+    return [re.search(rf"^{name} = (.*)", code, re.M)[1] for name in names]
+
+
+def empty_matrix(num_channels, num_inputs, dtype, *, gated=False, biased=False):
+    scale, bias = (torch.empty(num_channels) if wanted else None for wanted in (dtype == FP8, biased))
+    return cuda.pack(torch.empty(num_channels, num_inputs, dtype=dtype), scale, bias, gated=gated)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "num_channels", "num_inputs", "role", "row_counts"),
+    [
+        (FP8, 4096, 14336, "down", [1, 64, 1000]),
+        (FP8, 28672, 4096, "gate_up", [1, 64, 1000]),
+        (FP8, 6144, 4096, "qkv", [1, 1000]),
+        (FP8, 960, 576, "qkv", [1, 1000]),
+        (torch.bfloat16, 128257, 4096, "head", [1, 64, 1000]),
+        (torch.bfloat16, 4096, 4096, "down", [1, 1000]),
+        (torch.float16, 4096, 14336, "down", [1, 64, 1000]),
+        (torch.float32, 4096, 14336, "down", [1, 1000]),
+    ],
+    ids=str,
+)
+def test_matmul(compile_launches, capability, dtype, num_channels, num_inputs, role, row_counts):
+    matrix = empty_matrix(num_channels, num_inputs, dtype, gated=role == "gate_up", biased=role == "qkv")
+    norm = Norm(torch.empty(num_inputs), 1e-5)
+    products = []
+    for num_rows in row_counts:
+        x = torch.empty(num_rows, num_inputs)
+        if role == "head":
+            masks = torch.empty(num_rows, triton.cdiv(num_channels, 32), dtype=torch.int32)
+            quantizer, product, *_ = compile_launches(cuda.head, x, matrix, norm, masks)
+        else:
+            options = {"residual": torch.empty(num_rows, num_channels)} if role == "down" else {"norm": norm}
+            quantizer, product, *_ = compile_launches(cuda.linear, x, matrix, **options)
+        products.append(product)
+    check_products(products, capability, torch.float16 if dtype == FP8 and capability < card.ADA else dtype)
+    if dtype == FP8:
+        assert set(re.findall(r"\bdiv\.[\w.]*f32", quantizer.asm["ptx"])) == {"div.rn.f32"}
+        assert ("cvt.rn.satfinite.e4m3x2" in quantizer.asm["ptx"]) == (capability >= card.ADA)
+
+
+@pytest.mark.parametrize("capability", [card.ADA, card.HOPPER], ids="sm_{}".format)
+def test_fp8_sums_leave_the_tensor_core_at_every_step(compile_launches):
+    _, product = compile_launches(cuda.linear, torch.empty(1, 4096), empty_matrix(28672, 4096, FP8))
+    loop = re.search(r"^(\$L__BB\w+):[^\n]*Inner Loop Header.*bra(?:\.uni)?\s+\1;", product.asm["ptx"], re.S | re.M)[0]
+    per_thread = matmul.FEW_ROWS.num_channels * matmul.FEW_ROWS.num_rows // (32 * matmul.FEW_ROWS.num_warps)
+    assert len(re.findall(r"\b(?:add|fma)(?:\.rn)?\.f32", loop)) >= per_thread
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attention"),
+    [
+        (torch.bfloat16, Attention(0, 32, 8, 128)),
+        (torch.float16, Attention(0, 14, 2, 64, 4096, Norm(torch.empty(64), 1e-6), Norm(torch.empty(64), 1e-6))),
+        (torch.float32, Attention(0, 9, 3, 64)),
+    ],
+    ids=["flagship", "normed and windowed", "fp32"],
+)
+def test_attention(compile_launches, capability, dtype, attention):
+    cache = cuda.new_cache(1, 2, attention.num_kv_heads, attention.head_dim, dtype, torch.device("cpu"))
+    products = []
+    for num_rows in [1, 1000]:
+        positions, starts, tables = (torch.empty(shape, dtype=torch.int32) for shape in [num_rows, 2, (1, 64)])
+        angles = torch.empty(num_rows, attention.head_dim // 2)
+        qkv = torch.empty(num_rows, (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim)
+        rows = Rows(positions, starts, tables, angles, angles, num_rows)
+        _, product, *_ = compile_launches(cuda.attend, qkv, attention, rows, cache)
+        products.append(product)
+    check_products(products, capability, dtype)
+    few, many = map(reduced_layouts, products)
+    assert few and few == many
