@@ -17,6 +17,7 @@ import cachetools
 from tokenizers import AddedToken, Tokenizer
 
 _CACHED_CHARACTERS = 8_000_000
+_ORDINARY = re.compile(r"[\w\s]*")  # words and whitespace mark nothing, even where a template holds them
 _CODE_DIGITS = 7  # enough for any code point
 # What `tokenizers` strips beside a token: Python's whitespace, less the four ASCII separators.
 _WHITESPACE = "".join(filter(str.isspace, map(chr, itertools.chain(range(0x1C), range(0x20, 0x3001)))))
@@ -30,7 +31,7 @@ class Encoder:
         controls = {
             token_id: token
             for token_id, token in added.items()
-            if token.special or (token.content in markup and not token.content.isspace())
+            if token.special or (token.content in markup and not _ORDINARY.fullmatch(token.content))
         }
         self._controls = {token.content: (token_id, token) for token_id, token in controls.items()}
         self._control_ids = {token_id: token.content for token_id, token in controls.items()}

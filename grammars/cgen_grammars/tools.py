@@ -72,7 +72,8 @@ def _declaration(source: Any, where: str) -> dict[str, Any]:
     if "function" in fields:
         return given_fields(fields["function"], f"{where}.function")
     declaration = {key: fields[key] for key in ("name", "description") if key in fields}
-    return declaration | {"parameters": fields[key] for key in _SCHEMA_KEYS if key in fields}
+    schema_key = next((key for key in _SCHEMA_KEYS if key in fields), None)
+    return declaration | {"parameters": fields[schema_key]} if schema_key else declaration
 
 
 def _check_name(name: Any, where: str) -> str:
