@@ -21,8 +21,7 @@ def table(title: str, rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def save(folder: Path, name: str, results: Any, markdown: str) -> None:
-    """Write NAME.json and NAME.md, and show the latter."""
+    """Write NAME.json and NAME.md."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.json").write_text(json.dumps(results, indent=1, default=dataclasses.asdict), encoding="utf-8")
     (folder / f"{name}.md").write_text(markdown, encoding="utf-8")
-    print(markdown, end="", flush=True)
