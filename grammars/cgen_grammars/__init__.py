@@ -1,0 +1,45 @@
+"""Tool-call formats: their grammars, parsers and prompts. Needs no torch."""
+
+from cgen_grammars import catalog
+from cgen_grammars.constraint import Constraint
+from cgen_grammars.detect import Detection, detect
+from cgen_grammars.dialect import Dialect, Parsed
+from cgen_grammars.errors import GrammarError, RequestError
+from cgen_grammars.event import Event, Function, ToolCall
+from cgen_grammars.form import BareCode, Form, Markers
+from cgen_grammars.parser import Parser
+from cgen_grammars.prompt import Prompt, Prompter
+from cgen_grammars.syntax import JSON, PYTHON, Keywords, Literals, Quote, Tagged
+from cgen_grammars.tools import Tool, prepare_tools
+from cgen_grammars.turn import Turn
+from cgen_grammars.vocabulary import Vocabulary
+
+__all__ = [
+    "JSON",
+    "PYTHON",
+    "BareCode",
+    "Constraint",
+    "Detection",
+    "Dialect",
+    "Event",
+    "Form",
+    "Function",
+    "GrammarError",
+    "Keywords",
+    "Literals",
+    "Markers",
+    "Parsed",
+    "Parser",
+    "Prompt",
+    "Prompter",
+    "Quote",
+    "RequestError",
+    "Tagged",
+    "Tool",
+    "ToolCall",
+    "Turn",
+    "Vocabulary",
+    "catalog",
+    "detect",
+    "prepare_tools",
+]

@@ -1,0 +1,64 @@
+"""String formats as patterns, which serve both the mask and the check."""
+
+_YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_BY_FOUR = "(?:0[48]|[2468][048]|[13579][26])"
+_MONTH_DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+_DATE = rf"(?:{_YEAR}-{_MONTH_DAY}|(?:\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+_CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d{{1,12}})?(?:[Zz]|[+-]{_CLOCK})"
+
+
+def _amounts(units: str) -> str:
+    """One or more of the units, in order, each after a number."""
+    amounts = [rf"(?:\d{{1,12}}{unit})" for unit in units]
+    options = [amount + "".join(f"{later}?" for later in amounts[index + 1 :]) for index, amount in enumerate(amounts)]
+    return "(?:" + "|".join(options) + ")"
+
+
+_DURATION = rf"P(?:{_amounts('YMD')}(?:T{_amounts('HMS')})?|T{_amounts('HMS')}|{_amounts('W')})"
+
+_OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
+_HEX = "[0-9a-fA-F]"
+
+
+def _ipv6() -> str:
+    group = f"{_HEX}{{1,4}}"
+    options = [f"(?:{group}:){{7}}{group}", f"(?:{group}:){{6}}{_IPV4}"]
+    for num_before in range(8):  # "::" stands for at least one group
+        room = 7 - num_before
+        after = [f"(?:{group}:){{0,{room - 1}}}{group}"] if room else []
+        after += [f"(?:{group}:){{0,{room - 2}}}{_IPV4}"] if room > 1 else []
+        options.append(":".join([group] * num_before) + "::(?:" + "|".join([*after, ""]) + ")")
+    return "(?:" + "|".join(options) + ")"
+
+
+_LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_HOSTNAME = rf"{_LABEL}(?:\.{_LABEL})*"
+_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
+
+
+def _uri_character(extra: str) -> str:
+    return rf"(?:[\w.~!$&'()*+,;={extra}-]|%{_HEX}{{2}})"
+
+
+_AUTHORITY = rf"//(?:{_uri_character(':')}*@)?(?:\[{_ipv6()}\]|{_uri_character('')}*)(?::\d*)?"
+_PATH = f"{_uri_character(':@/')}*"
+_QUERY = rf"(?:\?{_uri_character(':@/?')}*)?(?:#{_uri_character(':@/?')}*)?"
+_URI = rf"[a-zA-Z][a-zA-Z0-9+.-]*:(?:{_AUTHORITY}(?:/{_PATH})?|/?(?:{_uri_character(':@')}{_PATH})?){_QUERY}"
+
+FORMATS = {
+    name: f"^{pattern}$"
+    for name, pattern in {
+        "date": _DATE,
+        "time": _TIME,
+        "date-time": f"{_DATE}[Tt]{_TIME}",
+        "duration": _DURATION,
+        "email": rf"{_ATOM}(?:\.{_ATOM})*@{_HOSTNAME}",
+        "hostname": _HOSTNAME,
+        "ipv4": _IPV4,
+        "ipv6": _ipv6(),
+        "uri": _URI,
+        "uuid": "-".join(f"{_HEX}{{{count}}}" for count in (8, 4, 4, 4, 12)),
+    }.items()
+}

@@ -1,0 +1,251 @@
+"""One tag for each argument. A string stands raw in its tag, so only the schema tells `007` from a number."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import regex
+
+from cgen_grammars.errors import RequestError
+from cgen_grammars.pattern import EVERY_CHARACTER, character_class
+from cgen_grammars.schema import Schema
+from cgen_grammars.shape import Array, Constant, Number, Object, Option, Text, is_string, type_of
+from cgen_grammars.syntax.cursor import GAP, Cursor, Emit, Reading
+from cgen_grammars.syntax.literals import JSON, MAX_KEY_LENGTH, PYTHON, Literals
+from cgen_grammars.syntax.numbers import ANY_NUMBER
+from cgen_grammars.syntax.rules import ANYTHING, Rules, either, literal
+from cgen_grammars.syntax.strings import (
+    ANY_CHARACTER,
+    dump_string,
+    fits_before,
+    fragment,
+    spelling_without,
+    text_expression,
+)
+from cgen_grammars.syntax.template import loose_pattern
+from cgen_grammars.validate import load
+
+_MAX_READINGS = 256
+
+
+class _Tag:
+    """The text around one key and value."""
+
+    def __init__(self, template: str) -> None:
+        parts = regex.fullmatch(r"(?s)(\S.*)\$key(\S.*)\$value(.*\S.*)", template)
+        if not parts:
+            raise RequestError(f"dialect: the tag {template!r} needs text before, between and after $key and $value")
+        self.before, self.between, self.after = parts.groups()
+        self.terminator = self.after.rstrip()
+        self.padding = self.between[len(self.between.rstrip()) :]
+        self.key_spelling = spelling_without(self.between[0] + "\n")
+        key = f"(?P<key>[^{regex.escape(self.between[0])}\\n]{{0,{MAX_KEY_LENGTH}}})"
+        between = loose_pattern(self.between).removeprefix(GAP)
+        self.pattern = regex.compile(loose_pattern(self.before) + key + between)
+
+    def can_hold(self, key: str) -> bool:
+        return len(key) <= MAX_KEY_LENGTH and self.between[0] not in key and "\n" not in key
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """`tag` holds `$key` and `$value`. Values other than strings are written as `values`.
+
+    `string_tag` is for formats that mark strings by a tag of their own. `scalars` is how a top-level number, boolean or
+    null is written, if not as `values` are. `empty` is written for a call with no arguments.
+    """
+
+    tag: str
+    values: Literals = JSON
+    string_tag: str | None = None
+    scalars: Literals | None = None
+    empty: str = ""
+
+    def __post_init__(self) -> None:
+        _ = self._tags  # a bad template fails where it is declared
+
+    @functools.cached_property
+    def _tags(self) -> tuple[_Tag, ...]:
+        """The first is for strings and the last for other values."""
+        return tuple(_Tag(template) for template in (self.string_tag, self.tag) if template)
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        members = []
+        for key, value in arguments.items():
+            tag = self._tags[0 if isinstance(value, str) else -1]
+            syntax = self.values if isinstance(value, dict | list | tuple) else self.scalars or self.values
+            text = value if isinstance(value, str) else syntax.write(value)
+            members.append(f"{tag.before}{key}{tag.between}{text}{tag.after}")
+        return "".join(members) or self.empty
+
+    # Grammar
+
+    def rule(self, rules: Rules, schema: Schema) -> str | None:
+        options = [rule for shape in schema.objects if (rule := self._members(rules, shape, schema)) is not None]
+        if self.empty and any(not shape.required and not shape.min_properties for shape in schema.objects):
+            options.append(literal(self.empty))
+        return either(options) if options else None
+
+    def _members(self, rules: Rules, shape: Object, schema: Schema) -> str | None:
+        declared = {}
+        for key, value in shape.properties.items():
+            options = value.options
+            if options and len(schema.shape.options) > 1 and not self.string_tag:
+                # The lexer cannot follow raw text in one branch of a union and another value in the next.
+                merged = [
+                    o for other in schema.objects if key in other.properties for o in other.properties[key].options
+                ]
+                options = merged if any(isinstance(option, Text) for option in merged) else options
+            tagged = [(tag, rule) for tag, rule in self._values(rules, options) if tag.can_hold(key)]
+            if tagged:
+                declared[key] = either(f"{literal(tag.before + key + tag.between)} {rule}" for tag, rule in tagged)
+        others = []
+        for text, value in shape.others:
+            for tag, rule in self._values(rules, value.options):
+                spell = tag.key_spelling
+                key = text_expression(rules, text, spell, spell(EVERY_CHARACTER), shape.properties)
+                others.append(f"{rules.lexeme(f'{literal(tag.before)} {key} {literal(tag.between)}')} {rule}")
+        return rules.members(shape, declared, others, "") if shape.required <= declared.keys() else None
+
+    def _values(self, rules: Rules, options: list[Option]) -> list[tuple[_Tag, str]]:
+        """For each tag that can hold one of the options, the rule for its value and all that follows the value."""
+        string_tag, other_tag = self._tags[0], self._tags[-1]
+        texts = [text_expression(rules, o, character_class, ANY_CHARACTER) for o in options if isinstance(o, Text)]
+        words = [str(o.value) for o in options if isinstance(o, Constant) and is_string(o)]
+        raw = texts + [literal(word) for word in words if fits_before(word, string_tag.terminator)]
+        rest = [o for o in options if not is_string(o)]
+        if texts and not self.string_tag:  # one lexeme must then cover every option
+            raw, rest = raw + [self._outline(option) for option in rest], []
+        result = []
+        if raw:
+            lexeme = rules.lazy_lexeme(f"{either(raw)} {literal(string_tag.terminator)}")
+            result.append((string_tag, f"{lexeme} {literal(string_tag.after.removeprefix(string_tag.terminator))}"))
+        if rest:
+            result.append((other_tag, f"{either(self._other_values(rules, rest))} {literal(other_tag.after)}"))
+        return result
+
+    def _other_values(self, rules: Rules, options: list[Option]) -> list[str]:
+        containers = [option for option in options if isinstance(option, Array | Object)]
+        scalars = [option for option in options if not isinstance(option, Array | Object)]
+        return self.values.alternatives(rules, containers) + (self.scalars or self.values).alternatives(rules, scalars)
+
+    def _outline(self, option: Option) -> str:
+        if isinstance(option, Constant):
+            return either(map(literal, (self.scalars or self.values).spellings(option.value)))
+        if isinstance(option, Number):
+            return "/-?[0-9]+/" if option.integer else ANY_NUMBER
+        return f'"[" {ANYTHING} "]"' if isinstance(option, Array) else f'"{{" {ANYTHING} "}}"'
+
+    # Reading
+
+    def read(self, cursor: Cursor, emit: Emit, schema: Schema | None) -> Reading[None]:
+        members: list[list[str]] = []  # the readings of each member, the likeliest first
+        num_emitted = 0
+        emit("{")
+        while found := (yield from self._read_key(cursor)):
+            tag, key = found
+            options = _options_for(schema, key)
+            start = f"{', ' if members else ''}{dump_string(key)}: "
+            is_padded = yield from cursor.take(tag.padding)
+            terminator = tag.terminator if is_padded else tag.terminator.lstrip()
+            takes_string = tag is self._tags[0] and (bool(self.string_tag) or _takes_string(options))
+            only_string = takes_string and (bool(self.string_tag) or _takes_only_strings(options))
+            is_live = num_emitted == len(members)  # nothing is emitted past a member with two readings
+            pieces: list[str] = []
+            if only_string and is_live:
+                emit(start + '"')
+                yield from cursor.read_until(terminator, functools.partial(_emit_raw, emit, pieces))
+                emit('"')
+            elif takes_string:
+                yield from cursor.read_until(terminator, pieces.append)
+            else:
+                yield from self._read_literal(cursor, terminator, pieces)
+            text = "".join(pieces)
+            readings = [dump_string(text)] if only_string else self._readings(text, options, takes_string)
+            members.append([start + reading for reading in readings])
+            if is_live and len(readings) == 1:
+                num_emitted += 1
+                emit("" if only_string else members[-1][0])
+        emit("".join(_choose(members, schema)[num_emitted:]) + "}")
+
+    def _read_key(self, cursor: Cursor) -> Reading[tuple[_Tag, str] | None]:
+        for tag in self._tags:
+            if match := (yield from cursor.match(tag.pattern)):
+                return tag, match["key"]
+        return None
+
+    def _read_literal(self, cursor: Cursor, terminator: str, pieces: list[str]) -> Reading[None]:
+        """Read up to the terminator, which inside a quoted string of a list or object is only data."""
+        yield from cursor.read_until(terminator, pieces.append)
+        if pieces and "".join(pieces).lstrip()[:1] in ("[", "{"):
+            unclosed = _unclosed_quote("".join(pieces))
+            while unclosed:
+                more = [terminator]
+                yield from cursor.read_until(terminator, more.append)
+                pieces += more
+                unclosed = _unclosed_quote(unclosed + "".join(more))
+
+    def _readings(self, text: str, options: list[Option], takes_string: bool) -> list[str]:
+        string = dump_string(text)
+        if not takes_string:
+            return [self.values.to_json(text.strip()) or PYTHON.to_json(text.strip()) or string]
+        other = self.values.to_json(text) or (self.scalars and self.scalars.to_json(text))
+        return [other, string] if other and other[0] != '"' and _takes(options, other) else [string]
+
+
+_CLOSED_STRINGS = regex.compile(r"""(?s)(?:[^"']++|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')*+""")
+
+
+def _unclosed_quote(text: str) -> str:
+    end = _CLOSED_STRINGS.match(text).end()
+    return text[end : end + 1]
+
+
+def _emit_raw(emit: Emit, pieces: list[str], text: str) -> None:
+    pieces.append(text)
+    emit(fragment(text))
+
+
+def _options_for(schema: Schema | None, key: str) -> list[Option]:
+    """What the key may hold. Empty if the schema does not say."""
+    shapes = []
+    for shape in schema.objects if schema else ():
+        shapes += [shape.properties[key]] if key in shape.properties else [value for _, value in shape.others]
+    return [option for shape in shapes for option in shape.options]
+
+
+def _takes_string(options: list[Option]) -> bool:
+    return not options or any(map(is_string, options))
+
+
+def _takes_only_strings(options: list[Option]) -> bool:
+    return bool(options) and all(map(is_string, options))
+
+
+def _takes(options: list[Option], text: str) -> bool:
+    """Whether an option has the type of this JSON value."""
+    try:
+        value = load(text)
+    except (ValueError, ArithmeticError):
+        return False
+    kind = type_of(value)
+    for option in options:
+        if isinstance(option, Constant):
+            if option.value == value and type_of(option.value) == kind:
+                return True
+        elif isinstance(option, Number):
+            if kind == "integer" or (kind == "number" and not option.integer):
+                return True
+        elif kind == ("array" if isinstance(option, Array) else "object") and not isinstance(option, Text):
+            return True
+    return not options
+
+
+def _choose(members: list[list[str]], schema: Schema | None) -> tuple[str, ...]:
+    """The first reading of all the members that the schema allows, else the likeliest."""
+    if schema and any(len(readings) > 1 for readings in members):
+        for reading in itertools.islice(itertools.product(*members), _MAX_READINGS):
+            if schema.find_fault("{" + "".join(reading) + "}") is None:
+                return reading
+    return tuple(readings[0] for readings in members)

@@ -1,0 +1,92 @@
+"""The check that every finished call passes: jsonschema, with exact numbers and strict JSON."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+import regex
+from jsonschema import Draft202012Validator, ValidationError, validators
+from jsonschema.exceptions import best_match
+from referencing import Registry
+
+from cgen_grammars.formats import FORMATS
+
+_PATTERN_SECONDS = 1.0  # a pattern that backtracks without end must not hold up the engine
+_MAX_EXPONENT = 400
+
+
+def is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, Decimal) and value == value.to_integral_value())
+
+
+def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
+    if validator.is_type(value, "number") and Fraction(value) % Fraction(step):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
+    if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _format(validator: Any, name: str, value: Any, schema: Any) -> Iterator[ValidationError]:
+    if isinstance(value, str) and name in FORMATS and not re.fullmatch(FORMATS[name], value, re.ASCII):
+        yield ValidationError(f"{value!r} is not a {name}")
+
+
+_Validator = validators.extend(
+    Draft202012Validator,
+    {"multipleOf": _multiple_of, "pattern": _pattern, "format": _format},
+    type_checker=Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: is_integer(value)),
+)
+
+
+def build_validator(document: dict[str, Any]) -> Any:
+    return _Validator(document, registry=Registry())  # an empty registry retrieves nothing
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key!r} appears twice")
+        members[key] = value
+    return members
+
+
+def _exact(text: str) -> Decimal:
+    if not math.isfinite(float(text)) or abs(Decimal(text).adjusted()) > _MAX_EXPONENT:
+        raise ValueError(f"the number {text} is out of range")
+    return Decimal(text)
+
+
+def _rounded(text: str) -> Decimal:
+    return Decimal(repr(float(text)))
+
+
+def load(text: str) -> Any:
+    """Strict JSON with exact numbers. Raises ValueError."""
+    return json.loads(text, parse_float=_exact, parse_constant=_exact, object_pairs_hook=_unique_keys)
+
+
+def find_fault(validator: Any, text: str) -> str | None:
+    """Why this JSON text is invalid, or None if it is valid."""
+    try:
+        exact = load(text)
+        error = best_match(validator.iter_errors(exact))
+        # Most callers read floats, and 0.99999999999999999999 is not below 1 for them.
+        if error is None and (rounded := json.loads(text, parse_float=_rounded)) != exact:
+            error = best_match(validator.iter_errors(rounded))
+    except (ValueError, ArithmeticError, re.error, regex.error) as problem:
+        return f"invalid JSON: {problem}"
+    except RecursionError:
+        return "the value is nested too deeply to check"
+    except TimeoutError:
+        return "fails 'pattern': the match takes too long"
+    if error is None:
+        return None
+    return f"{error.json_path} fails {error.validator or 'false'!r}: {error.message:.300}"
