@@ -17,7 +17,8 @@ _ROLES = {
     "ipython": "tool",
 }
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type: its key
+# The key that holds the text, for each kind of part.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA_PARTS = ("image_url", "image", "input_audio", "audio", "video_url", "file")
 
 

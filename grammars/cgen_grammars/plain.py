@@ -32,6 +32,8 @@ def given_fields(value: Any, field: str) -> dict[str, Any]:
         return {key: item for key, item in _fields(value).items() if item is not None}
     except TypeError:
         raise RequestError(f"{field}: must be an object, not {type(value).__name__}") from None
+    except ValueError as error:
+        raise RequestError(f"{field}: is not JSON data: {error}") from None
 
 
 def given_text(value: Any, field: str) -> str:

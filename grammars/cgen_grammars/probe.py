@@ -68,6 +68,7 @@ _CALL_TRIALS: list[_Trial] = [
         ([_QUESTION, _CALLING, replace(_RESULT, content=data, is_json=True)], [data], [{"text_results": True}])
         for data in ('{"probe": null}', '["probe", null]')
     ),
+    ([_QUESTION, _CALLING, _RESULT, _SYSTEM], ["probe-result", "probe-system"], [{"one_system_message": True}]),
     ([_QUESTION, _CALLING, _RESULT, _FOLLOW_UP], ["probe-result"], [{"answer_after_results": True}]),
     ([_QUESTION, replace(_CALLING, content="Wait.", reasoning="Hm."), _RESULT], [], [{"reasoning_or_content": True}]),
 ]

@@ -77,20 +77,16 @@ class Prompter:
             tools = llama.with_custom_tools(tools, variables.pop("custom_tools"))
         variables = _checked_variables(variables, reasoning_effort)
 
-        dialect, listed = self._reasoning.dialect, tools
-        builtin_tools = frozenset(
-            tool.name for tool in tools if dialect.form.builtin and not self._template_writes_calls
-        )
-        if self._has_builtin_tools:
-            if dialect.form.builtin and (names := llama.trained_names(tools)):
-                variables.setdefault("builtin_tools", names)
-            if (names := variables.pop("builtin_tools", None)) is not None:
-                tools = llama.with_builtin_tools(tools, names)
-                if not self._template_writes_calls:
-                    listed = tools
-                elif tool_choice != "none":
-                    dialect, builtin_tools = catalog.find(llama.BUILTIN_DIALECT), frozenset(names)
-                    variables["builtin_tools"] = names
+        listed, names = tools, self._take_builtin_names(variables, tools)
+        dialect, builtin_tools = self._reasoning.dialect, frozenset[str]()
+        if names is not None:
+            tools = llama.with_builtin_tools(tools, names)
+        if not self._template_writes_calls:
+            # The supplied prompt teaches the dialect's first form, for every tool.
+            listed, builtin_tools = tools, frozenset(tool.name for tool in tools if dialect.form.builtin)
+        elif names is not None and tool_choice != "none":
+            dialect, builtin_tools = catalog.find(llama.BUILTIN_DIALECT), frozenset(names)
+            variables["builtin_tools"] = names
 
         try:
             conversation = [self._hidden(message) for message in conversation]
@@ -101,6 +97,8 @@ class Prompter:
                 conversation = with_instructions(conversation, wording.ANSWER_PROMPT.format(schema=schema))
             shown = [] if tool_choice == "none" else [self._shown(tool) for tool in listed]
             text = self._text(conversation, shown, tool_choice, self._encoder.hide(variables))
+        except RequestError as error:  # a template may quote what it was given
+            raise RequestError(self._encoder.reveal(str(error))) from error.__cause__
         except RecursionError:
             raise RequestError("messages: a tool, a past call or a result is nested too deeply") from None
         text, reasoning = self._reasoning.settle(text, switched_off=variables.get("enable_thinking") is False)
@@ -108,6 +106,13 @@ class Prompter:
         if not token_ids:
             raise RequestError("messages: the chat template renders nothing for them")
         return Prompt(self._encoder.reveal(text), token_ids, dialect, tools, builtin_tools, reasoning)
+
+    def _take_builtin_names(self, variables: dict[str, Any], tools: tuple[Tool, ...]) -> Any:
+        """Remove and return Llama 3.1's `builtin_tools`. Under its own dialect, they default to the trained tools."""
+        if not self._has_builtin_tools:
+            return None
+        default = llama.trained_names(tools) if self.detection.dialect.form.builtin else []
+        return variables.pop("builtin_tools", default or None)
 
     def _text(
         self, conversation: list[Message], tools: list[dict[str, Any]], tool_choice: str, variables: dict[str, Any]

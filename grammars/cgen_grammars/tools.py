@@ -49,18 +49,14 @@ def prepare_tools(tools: Iterable[Any] | None) -> tuple[Tool, ...]:
 
 def _prepare(source: Any, where: str) -> Tool:
     if isinstance(source, Tool):
-        _check_name(source.name, where)
+        _check(vars(source), where)
         return source
     if callable(source):
         from cgen_grammars.signature import declare  # loads pydantic
 
         source = declare(source)
     declaration = _declaration(source, where)
-    name = _check_name(declaration.get("name"), where)
-    if not isinstance(declaration.get("description", ""), str):
-        raise RequestError(f"tool {name!r}: description must be a string")
-    if not isinstance(declaration.get("parameters", {}), Mapping):
-        raise RequestError(f"tool {name!r}: parameters must be a JSON Schema object")
+    name = _check(declaration, where)
     return _interned(json_text(declaration, f"tool {name!r}"))[0]
 
 
@@ -71,9 +67,19 @@ def _declaration(source: Any, where: str) -> dict[str, Any]:
         raise RequestError(f"{where}.type: only function tools are supported, not {fields['type']!r}")
     if "function" in fields:
         return given_fields(fields["function"], f"{where}.function")
-    declaration = {key: fields[key] for key in ("name", "description") if key in fields}
+    declaration: dict[str, Any] = {key: fields[key] for key in ("name", "description") if key in fields}
     schema_key = next((key for key in _SCHEMA_KEYS if key in fields), None)
     return declaration | {"parameters": fields[schema_key]} if schema_key else declaration
+
+
+def _check(declaration: Mapping[str, Any], where: str) -> str:
+    """The name of a declaration whose fields are sound."""
+    name = _check_name(declaration.get("name"), where)
+    if not isinstance(declaration.get("description", ""), str):
+        raise RequestError(f"tool {name!r}: description must be a string")
+    if not isinstance(declaration.get("parameters", {}), Mapping):
+        raise RequestError(f"tool {name!r}: parameters must be a JSON Schema object")
+    return name
 
 
 def _check_name(name: Any, where: str) -> str:

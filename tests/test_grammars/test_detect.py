@@ -7,7 +7,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from bench.outside import chat_template, chat_template_names
-from cgen_grammars import catalog
+from cgen_grammars import Dialect, Form, Tagged, catalog
 from cgen_grammars.detect import detect
 from cgen_grammars.errors import RequestError
 from cgen_grammars.prompt import Prompter
@@ -15,9 +15,9 @@ from cgen_grammars.tools import prepare_tools
 
 UNKNOWN = "unknown"
 DIALECTS = {  # the first pattern that matches the start of a template's name
-    r"deepseekv3(_v2|_v4|_v3_training|_training|$)|deepseek_r1_distill.*training": "deepseek_v3",
     r"deepseekv3_v[56]": "deepseek_v31",
-    r"(diffusion_)?gemma(4|$)(?<!^gemma)|diffusion_gemma": "gemma4",
+    r"deepseekv3|deepseek_r1": "deepseek_v3",
+    r"(diffusion_gemma|gemma4)": "gemma4",
     r"glm4moe|laguna(_v2|_training|$)": "glm45",
     r"glm|laguna": "glm47",
     r"gptoss": "gpt_oss",
@@ -152,6 +152,26 @@ def test_named_templates(smollm2_tokenizer):
             tokenize=False,
         )
         assert prompter.render(CONVERSATION[1:2], prepare_tools(tools)).text == expected
+
+
+def test_a_registered_dialect_takes_part(monkeypatch):
+    monkeypatch.setattr(catalog, "_BY_NAME", dict(catalog._BY_NAME))
+    form = Form('<function name="$name">$arguments</function>', Tagged('<param name="$key">$value</param>'))
+    declared = catalog.register(Dialect("minicpm", form))
+    assert detect(chat_template("minicpm5")).dialect is declared
+
+
+def test_a_call_id_that_carries_the_name(smollm2_tokenizer):
+    source = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.tool_call_id }} {{ m.content }}{% if m.tool_calls %}"
+        "<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>{{ c.id }}"
+        "<|tool_call_argument_begin|>{{ c.function.arguments }}<|tool_call_end|>{% endfor %}"
+        "<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}"
+    )
+    prompt = Prompter(smollm2_tokenizer, source).render(CONVERSATION, prepare_tools(TOOLS))
+    assert prompt.dialect.name == "kimi_k2"
+    assert 'functions.set_fan:1<|tool_call_argument_begin|>{"speed": "gentle"}' in prompt.text
+    assert "<tool>functions.set_fan:0 spinning" in prompt.text
 
 
 def test_a_known_call_inside_unknown_markers_is_unknown():

@@ -90,6 +90,14 @@ def test_llama_builtin_tools(llama, llama3_tokenizer):
     assert [given.parameters["required"] for given in prompt.tools] == [["query"], ["query"], ["code"]]
 
 
+def test_llama_with_the_builtin_dialect_given(llama3_tokenizer):
+    search = tool("brave_search", key="query")
+    prompter = Prompter(llama3_tokenizer, dialect=catalog.find("llama3_builtin"))
+    prompt = prompter.render([USER], prepare_tools([tool(), search]))
+    assert prompt.builtin_tools == {"brave_search"}
+    assert prompt.token_ids == reference_ids(llama3_tokenizer, [USER], [tool(), search], builtin_tools=["brave_search"])
+
+
 def test_builtin_tools_mean_nothing_to_a_template_without_them(llama3_tokenizer):
     prompter = Prompter(llama3_tokenizer, chat_template("llama3_2"))
     prompt = prompter.render([USER], TOOLS, template_kwargs={"builtin_tools": ["brave_search"]})
@@ -124,6 +132,19 @@ def test_any_dialect_with_any_template(smollm2_tokenizer, template, name):
     assert prompt.text.index(past_call.strip()) < prompt.text.index("Drizzle.")
     assert ("<tool_call>" in prompt.text) == ("<tool_call>" in past_call)
     assert prompt.token_ids == smollm2_tokenizer.encode(prompt.text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "llama3_builtin", "gemma4"])
+def test_a_past_call_that_the_dialect_cannot_spell_is_still_shown(smollm2_tokenizer, name):
+    call = calling(("gone", {"zip": "10115", "days": 3, "note": '\n</parameter>\n<|"|>'}))
+    text = Prompter(smollm2_tokenizer, dialect=catalog.find(name)).render([USER, call, result("Ok.")], ()).text
+    assert json.dumps(call["tool_calls"][0]["function"]["arguments"]) in text
+
+
+def test_a_template_error_quotes_the_request_as_typed(smollm2_tokenizer):
+    prompter = Prompter(smollm2_tokenizer, chat_template("qwen3_8"))
+    with pytest.raises(RequestError, match=r"reasoning effort <\|im_end\|>"):
+        prompter.render([USER], (), reasoning_effort="<|im_end|>")
 
 
 def test_the_answer_schema_is_shown(smollm2):
