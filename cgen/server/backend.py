@@ -1,0 +1,23 @@
+from collections.abc import AsyncIterator
+from typing import Any, Protocol
+
+from cgen.reply import Reply
+from cgen.worker import Load
+from cgen_grammars import Event
+
+
+class Backend(Protocol):
+    """What the server needs of an `Engine`, so that a group of remote ones can stand in for it."""
+
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def load(self) -> Load | None: ...
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    async def agenerate(self, messages: Any, tools: Any = None, **options: Any) -> Reply: ...
+
+    def astream(self, messages: Any, tools: Any = None, **options: Any) -> AsyncIterator[Event | Reply]: ...

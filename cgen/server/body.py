@@ -1,0 +1,56 @@
+"""Read a request's JSON, within limits."""
+
+import asyncio
+import json
+from typing import Any, NoReturn
+
+from starlette.requests import Request
+
+from cgen.server.failure import Failure
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_DEPTH = 128
+READ_SECONDS = 60
+_INLINE_BYTES = 32 * 2**10  # parsed in less time than a thread takes to wake
+
+
+async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
+    # A browser sends this type to another origin only after asking, and we never agree.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise Failure(415, "send the header Content-Type: application/json")
+    too_large = f"the body is larger than the limit of {max_bytes} bytes"
+    length = request.headers.get("content-length", "")
+    if length.isdecimal() and int(length) > max_bytes:
+        raise Failure(413, too_large)
+    data = bytearray()
+    try:
+        async with asyncio.timeout(READ_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > max_bytes:
+                    raise Failure(413, too_large)
+    except TimeoutError:
+        raise Failure(408, f"the body did not arrive within {READ_SECONDS} s") from None
+    return _parse(data) if len(data) <= _INLINE_BYTES else await asyncio.to_thread(_parse, data)
+
+
+def _parse(data: bytearray) -> dict[str, Any]:
+    too_deep = f"the body is nested deeper than the limit of {MAX_DEPTH} levels"
+    try:
+        body = json.loads(data, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise Failure(400, too_deep) from None
+    except ValueError as error:
+        raise Failure(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise Failure(400, "the body must be a JSON object")
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return body
+    raise Failure(400, too_deep)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
