@@ -1,0 +1,46 @@
+"""Tool calls that always parse. Names load on first use, so `cgen.dialect` imports no torch."""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cgen.defaults import DEFAULT
+    from cgen.engine import Engine, generate
+    from cgen.errors import BusyError, ClosedError, InvalidCallError, ModelError
+    from cgen.reply import Reply
+    from cgen_grammars import Dialect, Event, RequestError, ToolCall
+    from cgen_grammars.catalog import find as dialect
+    from cgen_grammars.catalog import names as dialects
+    from cgen_grammars.catalog import register as register_dialect
+
+_EXPORTS = {
+    "BusyError": "cgen.errors:BusyError",
+    "ClosedError": "cgen.errors:ClosedError",
+    "DEFAULT": "cgen.defaults:DEFAULT",
+    "Dialect": "cgen_grammars:Dialect",
+    "Engine": "cgen.engine:Engine",
+    "Event": "cgen_grammars:Event",
+    "InvalidCallError": "cgen.errors:InvalidCallError",
+    "ModelError": "cgen.errors:ModelError",
+    "Reply": "cgen.reply:Reply",
+    "RequestError": "cgen_grammars:RequestError",
+    "ToolCall": "cgen_grammars:ToolCall",
+    "dialect": "cgen_grammars.catalog:find",
+    "dialects": "cgen_grammars.catalog:names",
+    "generate": "cgen.engine:generate",
+    "register_dialect": "cgen_grammars.catalog:register",
+}
+__all__ = [
+    "DEFAULT", "BusyError", "ClosedError", "Dialect", "Engine", "Event", "InvalidCallError", "ModelError", "Reply",
+    "RequestError", "ToolCall", "dialect", "dialects", "generate", "register_dialect",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'cgen' has no attribute {name!r}")
+    return pkgutil.resolve_name(_EXPORTS[name])
+
+
+def __dir__() -> list[str]:
+    return __all__

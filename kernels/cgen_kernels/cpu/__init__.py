@@ -1,11 +1,10 @@
 """The numba backend."""
 
-from numba import set_num_threads
-
 from cgen_kernels.cpu.attention import attend, new_cache
 from cgen_kernels.cpu.matmul import embed, head, linear, pack
 from cgen_kernels.cpu.stack import can_fuse, fuse
 from cgen_kernels.cpu.target import IS_SUPPORTED, NAME
+from cgen_kernels.cpu.team import use_threads
 
 __all__ = [
     "IS_SUPPORTED",
@@ -18,5 +17,5 @@ __all__ = [
     "linear",
     "new_cache",
     "pack",
-    "set_num_threads",
+    "use_threads",
 ]

@@ -23,6 +23,11 @@ _SPINS = 4096
 _LAUNCH = threading.Lock()
 
 
+def use_threads(count: int) -> None:
+    """Set the size of the team for kernels that the calling thread launches."""
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+
+
 def launch(kernel: Any, num_phases: int, *arguments: Any) -> None:
     """Run `kernel(num_threads, progress, *arguments)` with fresh counters."""
     with _LAUNCH:

@@ -1,0 +1,5 @@
+import sys
+
+from cgen.cli import main
+
+sys.exit(main())

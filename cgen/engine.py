@@ -1,0 +1,247 @@
+"""The public way in: a loaded model that turns messages and tools into replies."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from typing import Any, Self
+
+import joblib
+
+from cgen.blocks import BlockPool, num_blocks_for
+from cgen.defaults import DEFAULT
+from cgen.draft import Drafter
+from cgen.errors import ModelError
+from cgen.limits import Limits
+from cgen.loop import Loop
+from cgen.model import Checkpoint, load_runner
+from cgen.reply import Reply
+from cgen.request import Request
+from cgen.scheduler import Scheduler
+from cgen.sequence import Sequence
+from cgen.worker import Job, Load, Worker
+from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabulary, catalog, prepare_tools
+from cgen_kernels.types import BLOCK_SIZE
+
+log = logging.getLogger(__name__)
+Messages = Iterable[Any]
+Tools = Iterable[Any] | None
+
+
+class Engine:
+    """A loaded model, given by hub name or folder. Safe to call from many threads and tasks.
+
+    `limits` are `max_context`, `kv_memory`, `prefix_cache_tokens`, `threads`, `max_batch` and `max_queue`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT,
+        *,
+        device: str = "auto",
+        dialect: str | Dialect | None = None,
+        chat_template: str | None = None,
+        quantize: bool = True,
+        speculate: bool = True,
+        prefix_cache: bool = True,
+        **limits: int | None,
+    ) -> None:
+        self.model, self.limits = os.fspath(model), Limits.parse(limits)
+        chosen = catalog.find(dialect) if isinstance(dialect, str) else dialect
+        checkpoint = Checkpoint(self.model)
+        tokenizer = checkpoint.load_tokenizer()
+        try:
+            self._prompter = Prompter(tokenizer, chat_template, chosen)
+        except RequestError as error:
+            raise ModelError(f"{self.model}: {error}") from error
+        self.dialect: Dialect = self._prompter.detection.dialect
+        self._defaults = checkpoint.sampling_defaults()
+        self._stop_ids = checkpoint.stop_ids(tokenizer, self.dialect.stop_tokens)
+        num_threads = self.limits.threads or joblib.cpu_count(only_physical_cores=True)
+        runner = load_runner(checkpoint, device, quantize, self.limits)
+        self._vocabulary = Vocabulary(tokenizer, runner.vocabulary_size, sorted(self._stop_ids))
+        self.max_context = min(
+            checkpoint.max_context, self.limits.max_context or checkpoint.max_context, runner.num_blocks * BLOCK_SIZE
+        )
+        pool = BlockPool(runner.num_blocks, num_blocks_for(self.limits.prefix_cache_tokens) if prefix_cache else 0)
+        scheduler = Scheduler(pool, runner.copy_block, self.limits.max_batch, runner.chunk)
+        drafter = Drafter(self._vocabulary, runner.row_cost, speculate, remember=prefix_cache)
+        self._worker = Worker(
+            Loop(runner, scheduler, drafter), num_threads, self.limits.max_batch + self.limits.max_queue
+        )
+        weakref.finalize(self, self._worker.close)
+        log.info(
+            "Loaded %s: dialect %s, context %d, %d threads",
+            self.model,
+            self.dialect.name,
+            self.max_context,
+            num_threads,
+        )
+
+    def generate(self, messages: Messages, tools: Tools = None, **options: Any) -> Reply:
+        """One reply. Each of its calls names a given tool and validates against that tool's schema."""
+        (reply,) = self._follow(self._prepare(messages, tools, options), is_streamed=False)
+        assert isinstance(reply, Reply)
+        return reply
+
+    async def agenerate(self, messages: Messages, tools: Tools = None, **options: Any) -> Reply:
+        """`generate` for asyncio. Cancelling the task cancels the work."""
+        (reply,) = [item async for item in self._afollow(messages, tools, options, is_streamed=False)]
+        assert isinstance(reply, Reply)
+        return reply
+
+    def stream(
+        self, messages: Messages, tools: Tools = None, *, partial_calls: bool = False, **options: Any
+    ) -> Generator[Event | Reply, None, None]:
+        """Events for text, reasoning and each whole, valid call, and last the reply. Leaving early cancels the work.
+
+        `partial_calls` adds `call_start` and `arguments` events, which are for display: the call may yet be dropped.
+        """
+        return self._follow(self._prepare(messages, tools, options), is_streamed=True, partial_calls=partial_calls)
+
+    def astream(
+        self, messages: Messages, tools: Tools = None, *, partial_calls: bool = False, **options: Any
+    ) -> AsyncGenerator[Event | Reply, None]:
+        """`stream` for asyncio."""
+        return self._afollow(messages, tools, options, is_streamed=True, partial_calls=partial_calls)
+
+    def batch(self, requests: Iterable[Mapping[str, Any]]) -> list[Reply]:
+        """Replies, in order, to any number of requests, each the keyword arguments of `generate`."""
+        requests = list(requests)
+        for index, request in enumerate(requests):  # one bad request should not cost the work on all before it
+            try:
+                self._prepare(*_arguments(request))
+            except RequestError as error:
+                raise RequestError(f"requests[{index}]: {error}") from error
+        replies: dict[int, Reply] = {}
+        finished: queue.SimpleQueue[int] = queue.SimpleQueue()
+        running: dict[int, Job] = {}
+        try:
+            while len(replies) < len(requests):
+                index = len(replies) + len(running)
+                if index < len(requests) and len(running) < self.limits.max_batch:
+                    sequence = self._prepare(*_arguments(requests[index]))
+                    running[index] = Job(sequence, lambda _, index=index: finished.put(index))  # type: ignore[misc]
+                    self._worker.submit(running[index])
+                else:
+                    index = finished.get()
+                    replies[index] = Reply.of(running.pop(index).sequence)
+        finally:
+            for job in running.values():
+                job.is_cancelled = True
+        return [replies[index] for index in range(len(requests))]
+
+    def render(self, messages: Messages, tools: Tools = None, **options: Any) -> Prompt:
+        """The prompt that `generate` would give the model: its `.text` and `.token_ids`."""
+        return self._render(messages, tools, Request.parse(options, self._defaults))
+
+    @property
+    def load(self) -> Load:
+        """How busy the engine is just now."""
+        return self._worker.load
+
+    @property
+    def is_closed(self) -> bool:
+        return self._worker.is_closed
+
+    def close(self, grace: float = 0) -> None:
+        """Free the model. Requests that do not finish within `grace` seconds fail with `ClosedError`."""
+        self._worker.close(grace)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _render(self, messages: Messages, tools: Tools, request: Request) -> Prompt:
+        return self._prompter.render(
+            messages,
+            prepare_tools(tools),
+            tool_choice=request.choice,
+            answer_schema=request.answer_schema,
+            reasoning_effort=request.reasoning_effort,
+            template_kwargs=request.chat_template_kwargs,
+        )
+
+    def _prepare(self, messages: Messages, tools: Tools, options: Mapping[str, Any]) -> Sequence:
+        """All the work before the loop. It runs in the caller's thread, and bad input fails here."""
+        start = time.perf_counter()
+        self._worker.check_room()
+        request = Request.parse(options, self._defaults)
+        if max(request.logit_bias, default=0) >= self._vocabulary.size:
+            raise RequestError(f"logit_bias: token ids end at {self._vocabulary.size - 1}")
+        prompt = self._render(messages, tools, request)
+        room = self.max_context - len(prompt.token_ids)
+        if room < 1:
+            raise RequestError(
+                f"messages: the prompt has {len(prompt.token_ids)} tokens, and the context holds {self.max_context} "
+                "with the reply; shorten the messages or give fewer tools"
+            )
+        return Sequence(
+            request, prompt, self._vocabulary, self._stop_ids, min(room, request.token_limit or room), start
+        )
+
+    def _follow(
+        self, sequence: Sequence, is_streamed: bool, partial_calls: bool = False
+    ) -> Generator[Event | Reply, None, None]:
+        inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        with self._worker.running(Job(sequence, inbox.put, _kinds(is_streamed, partial_calls))):
+            yield from iter(inbox.get, None)
+        yield Reply.of(sequence)
+
+    async def _afollow(
+        self,
+        messages: Messages,
+        tools: Tools,
+        options: Mapping[str, Any],
+        is_streamed: bool,
+        partial_calls: bool = False,
+    ) -> AsyncGenerator[Event | Reply, None]:
+        self._worker.check_room()
+        sequence = await asyncio.to_thread(self._prepare, messages, tools, options)
+        inbox: asyncio.Queue[Event | None] = asyncio.Queue()
+        event_loop = asyncio.get_running_loop()
+
+        def deliver(event: Event | None) -> None:
+            with contextlib.suppress(RuntimeError):  # the event loop has closed, and nobody listens
+                event_loop.call_soon_threadsafe(inbox.put_nowait, event)
+
+        with self._worker.running(Job(sequence, deliver, _kinds(is_streamed, partial_calls))):
+            while event := await inbox.get():
+                yield event
+        yield Reply.of(sequence)
+
+
+def _arguments(request: Mapping[str, Any]) -> tuple[Messages, Tools, dict[str, Any]]:
+    if not isinstance(request, Mapping):
+        raise RequestError("a request is a dict of the keyword arguments of generate")
+    options = dict(request)
+    return options.pop("messages", None), options.pop("tools", None), options
+
+
+def _kinds(is_streamed: bool, partial_calls: bool) -> tuple[str, ...]:
+    return ("text", "reasoning", "call_end") * is_streamed + ("call_start", "arguments") * partial_calls
+
+
+_last_engine: Engine | None = None
+_loading = threading.Lock()
+
+
+def generate(
+    messages: Messages, tools: Tools = None, *, model: str | os.PathLike[str] = DEFAULT, **options: Any
+) -> Reply:
+    """One reply from `model`. The last model's engine is kept, so only the first call loads."""
+    global _last_engine
+    Request.parse(options, {})  # a mistyped option should not wait for a download
+    with _loading:
+        if _last_engine is None or _last_engine.model != os.fspath(model):
+            _last_engine = None  # frees the old model first, unless a request still runs on it
+            _last_engine = Engine(model)
+        engine = _last_engine
+    return engine.generate(messages, tools, **options)

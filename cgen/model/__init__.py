@@ -1,0 +1,7 @@
+"""From a checkpoint to a runner, which takes a Batch to logits."""
+
+from cgen.model.checkpoint import Checkpoint
+from cgen.model.load import load_runner
+from cgen.model.runner import Runner
+
+__all__ = ["Checkpoint", "Runner", "load_runner"]

@@ -1,0 +1,159 @@
+"""Find a checkpoint, and read its settings, tokenizer and tensors. Only safetensors are read, and no code is run."""
+
+import contextlib
+import functools
+import json
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from safetensors import safe_open
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import AutoConfig, AutoTokenizer
+
+from cgen.errors import ModelError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "LICENSE*", "NOTICE*"]
+SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Stored(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Progress(tqdm):
+    """A bar that shows only on a terminal, and only for work that takes a while."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options.pop("name", None)
+        super().__init__(*arguments, **options | {"disable": None, "leave": False, "delay": 0.5})
+
+
+class Checkpoint:
+    """Weights are fetched only when they are first asked for."""
+
+    def __init__(self, model: str) -> None:
+        self.name = model
+        self._is_local = Path(model).expanduser().is_dir()
+        self.folder = Path(model).expanduser() if self._is_local else self._download(SMALL_FILES)
+        if not (self.folder / "config.json").is_file():
+            raise ModelError(f"{model}: no config.json; give a folder or hub model in transformers' format")
+        with self._reading("config.json"):
+            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        self._generation = self.read_json("generation_config.json")
+
+    @property
+    def max_context(self) -> int:
+        return int(self.config.max_position_embeddings)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """An empty dict if there is no such file."""
+        with self._reading(name):
+            return dict(json.loads(path.read_bytes())) if (path := self.folder / name).exists() else {}
+
+    def load_tokenizer(self) -> Any:
+        with self._reading("the tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+        # With its files missing, transformers can hand back an empty tokenizer.
+        if not len(tokenizer.all_special_ids) + 2 < len(tokenizer) <= self.config.vocab_size:
+            raise ModelError(
+                f"{self.name}: the tokenizer has {len(tokenizer)} tokens and the model {self.config.vocab_size}; "
+                "put the model's own tokenizer.json beside its weights"
+            )
+        return tokenizer
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        settings = {
+            name: self._generation[name] for name in SAMPLING_SETTINGS if self._generation.get(name) is not None
+        }
+        return {"temperature": 1.0} | settings if self._generation.get("do_sample") else settings | {"temperature": 0.0}
+
+    def stop_ids(self, tokenizer: Any, markers: Iterable[str]) -> frozenset[int]:
+        """Every token that any of the model's files says ends a turn, and those of the dialect's `markers` it has."""
+        named = [
+            self._generation.get("eos_token_id"),
+            getattr(self.config, "eos_token_id", None),
+            tokenizer.eos_token_id,
+        ]
+        named += map(tokenizer.get_added_vocab().get, markers)
+        ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
+        if not (stops := frozenset(token for token in ids if token is not None and token < len(tokenizer))):
+            raise ModelError(f"{self.name}: no stop token; set eos_token_id in generation_config.json")
+        return stops
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Stored]:
+        with self._reading(INDEX_FILE):
+            files = sorted(set(self.read_json(INDEX_FILE).get("weight_map", {}).values())) or [SINGLE_FILE]
+            if outside := [name for name in files if Path(name).name != name]:
+                raise ValueError(f"{outside[0]} lies outside the checkpoint")
+        if not self._is_local and not all((self.folder / name).exists() for name in files):
+            self._download(files, revision=self.folder.name)
+        tensors = {}
+        for name in files:
+            if not (self.folder / name).is_file():
+                raise ModelError(f"{self.name}: {name} is missing; cgen reads weights from safetensors files only")
+            with self._reading(name), safe_open(self.folder / name, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    view = file.get_slice(key)
+                    tensors[key] = Stored(self.folder / name, tuple(view.get_shape()), view.get_dtype())
+        return tensors
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """One tensor. Each has its own mapping of the file, so that its pages go when it does."""
+        if name not in self.tensors:
+            raise ModelError(f"{self.name}: the tensor {name} is missing; the checkpoint is incomplete")
+        stored = self.tensors[name]
+        if shape is not None and stored.shape != shape:
+            raise ModelError(
+                f"{self.name}: {name} has shape {list(stored.shape)}, and config.json implies {list(shape)}"
+            )
+        with self._reading(stored.file.name), safe_open(stored.file, "pt") as file:
+            return file.get_tensor(name)
+
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Progress
+                )
+            )
+        except GatedRepoError as error:
+            advice = (
+                f"the model is gated; accept its terms at https://huggingface.co/{self.name} and run `hf auth login`"
+            )
+            raise ModelError(f"{self.name}: {advice}") from error
+        except (RepositoryNotFoundError, HFValidationError) as error:
+            advice = "no such folder or hub model; check the name, or run `hf auth login` if it is private"
+            raise ModelError(f"{self.name}: {advice}") from error
+        except LocalEntryNotFoundError as error:
+            advice = "no such folder, not in the cache, and the hub does not give it; check the name and the connection"
+            raise ModelError(f"{self.name}: {advice}") from error
+        except OSError as error:
+            advice = "check the name and the connection, and that HF_HOME is a writable folder with room"
+            raise ModelError(f"{self.name}: the download failed ({_first_line(error)}); {advice}") from error
+
+    @contextlib.contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except ModelError:
+            raise
+        except Exception as error:  # the readers have no common error type
+            raise ModelError(f"{self.name}: cannot read {what}: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return " ".join(str(error).split("\n\n")[0].split()) or type(error).__name__
