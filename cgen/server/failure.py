@@ -12,7 +12,7 @@ from cgen_grammars import RequestError
 
 log = logging.getLogger(__name__)
 MAX_MESSAGE_LENGTH = 2000  # a message may quote the request
-_ENGINE_STATUSES = {RequestError: 400, BusyError: 429, ClosedError: 503, TimeoutError: 504}
+ENGINE_STATUSES = {RequestError: 400, BusyError: 429, ClosedError: 503, TimeoutError: 504}
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 503: "unavailable", 504: "timeout"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _LEADING_FIELD = re.compile(r"([\w.\[\]]+): ")
@@ -29,7 +29,7 @@ class Failure(Exception):
     def of(cls, error: Exception) -> "Failure":
         if isinstance(error, Failure):
             return error
-        for kind, status in _ENGINE_STATUSES.items():
+        for kind, status in ENGINE_STATUSES.items():
             if isinstance(error, kind):
                 return cls(status, str(error))
         log.error("A request failed", exc_info=error)

@@ -1,0 +1,153 @@
+"""The server on Ray Serve: a gateway that speaks HTTP, in front of replicas with one engine each."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import joblib
+from fastapi import FastAPI
+from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from cgen.defaults import DEFAULT
+from cgen.errors import BusyError, ClosedError
+from cgen.limits import Limits
+from cgen.reply import Reply
+from cgen.request import Request
+from cgen.server import create_app
+from cgen.server.failure import ENGINE_STATUSES
+from cgen_grammars import Event
+
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_NUM_ATTEMPTS = 3
+
+
+def build_app(
+    model: str = DEFAULT,
+    *,
+    num_replicas: int = 1,
+    num_gpus: float = 0,
+    api_key: str | None = None,
+    allow_unauthenticated: bool = False,
+    allowed_hosts: Iterable[str] = (),
+    **engine_options: Any,
+) -> serve.Application:
+    """An application for `serve.run`. Each replica reserves `num_gpus`, and a CPU for each of its `threads`.
+
+    By default the replicas share out as many threads as this machine has cores.
+    """
+    if not (api_key or allow_unauthenticated):
+        raise ValueError("Ray may listen beyond loopback; give an api_key, or allow_unauthenticated=True")
+    if num_replicas < 1:
+        raise ValueError(f"num_replicas: must be at least 1, not {num_replicas}")
+    limits = Limits.parse({name: value for name, value in engine_options.items() if name in Limits.model_fields})
+    threads = limits.threads or max(1, joblib.cpu_count(only_physical_cores=True) // num_replicas)
+    replicas = serve.deployment(
+        Replica,
+        num_replicas=num_replicas,
+        ray_actor_options={"num_cpus": threads, "num_gpus": num_gpus},
+        # Requests wait in Ray and not in an engine, so a full replica's share spills over to the others.
+        max_ongoing_requests=limits.max_batch,
+        max_queued_requests=max(1, limits.max_queue),
+        request_router_config={
+            "request_router_class": _ROUTER,
+            "request_router_kwargs": {"num_fallback_replicas": num_replicas - 1},
+        },
+    )
+    gateway = serve.deployment(
+        serve.ingress()(Gateway),
+        ray_actor_options={"num_cpus": 0},
+        # More than the replicas can hold, so that overload is answered with a 429 and does not wait in Ray's proxy.
+        max_ongoing_requests=2 * (num_replicas * limits.max_batch + limits.max_queue) + 64,
+    )
+    app_options = {"api_key": api_key or None, "allowed_hosts": list(allowed_hosts)}
+    return gateway.bind(model, replicas.bind(model, engine_options | {"threads": threads}), app_options)
+
+
+def from_config(arguments: dict[str, Any]) -> serve.Application:
+    """`build_app` as the `import_path` of a Serve config file."""
+    return build_app(**arguments)
+
+
+class Replica:
+    def __init__(self, model: str, engine_options: dict[str, Any]) -> None:
+        from cgen.engine import Engine
+
+        self._engine = Engine(model, **engine_options)
+
+    async def answer(
+        self, messages: Any, tools: Any, options: dict[str, Any], is_streamed: bool
+    ) -> AsyncIterator[Event | Reply | Exception]:
+        try:
+            if is_streamed:
+                async for item in self._engine.astream(messages, tools, **options):
+                    yield item
+            else:
+                yield await self._engine.agenerate(messages, tools, **options)
+        except tuple(ENGINE_STATUSES) as error:
+            yield error  # raised, it would be logged, and it may quote the request
+
+
+class Gateway:
+    def __init__(self, model: str, replicas: DeploymentHandle, app_options: dict[str, Any]) -> None:
+        self._app = create_app(Replicas(model, replicas), **app_options)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+
+class Replicas:
+    """All the replicas, in the shape of one engine."""
+
+    load = None  # Ray's own metrics cover its queues
+    is_closed = False
+
+    def __init__(self, model: str, handle: DeploymentHandle) -> None:
+        self.model, self._handle = model, handle
+
+    async def agenerate(self, messages: Any, tools: Any = None, **options: Any) -> Reply:
+        (reply,) = [item async for item in self._follow(messages, tools, options, is_streamed=False)]
+        assert isinstance(reply, Reply)
+        return reply
+
+    def astream(self, messages: Any, tools: Any = None, **options: Any) -> AsyncIterator[Event | Reply]:
+        return self._follow(messages, tools, options, is_streamed=True)
+
+    async def _follow(
+        self, messages: Any, tools: Any, options: dict[str, Any], is_streamed: bool
+    ) -> AsyncIterator[Event | Reply]:
+        timeout = Request.parse(options, {}).timeout  # kept here too, since it covers the wait for a replica
+        deadline = timeout and asyncio.get_running_loop().time() + timeout
+        handle = self._handle.options(method_name="answer", stream=True, session_id=_routing_key(tools))
+        for attempt in range(1, _NUM_ATTEMPTS + 1):
+            response: Any = handle.remote(messages, tools, options, is_streamed)
+            item = None
+            try:
+                while not isinstance(item, Reply):
+                    async with asyncio.timeout_at(deadline):
+                        item = await anext(response)
+                    if isinstance(item, Exception):
+                        raise item
+                    yield item
+                return
+            except BackPressureError:
+                raise BusyError("every replica is full; try again later") from None
+            except (RayActorError, DeploymentUnavailableError) as error:
+                if item is not None or attempt == _NUM_ATTEMPTS:  # another replica would repeat what was sent
+                    raise ClosedError("the replica stopped before the reply was finished") from error
+            except TimeoutError:
+                raise TimeoutError(f"timeout: no reply within {timeout:g} s") from None
+            finally:
+                if not isinstance(item, Reply):
+                    with contextlib.suppress(RayServeException, RayActorError):  # it repeats a failure to route
+                        response.cancel()
+
+
+def _routing_key(tools: Any) -> str:
+    """Equal for equal tool lists, whose grammar and prompt a replica caches. Ray spreads requests with an empty key."""
+    return hashlib.sha256(json.dumps(tools).encode()).hexdigest() if tools else ""
