@@ -22,7 +22,11 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a prox
 
 
 class LlamaError(RuntimeError):
-    """The server did not start, or refused a request."""
+    """The server did not start, or did not answer."""
+
+
+class LlamaRefusal(LlamaError, ValueError):
+    """The server refused one request, and can take others."""
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +85,7 @@ def complete(url: str, token_ids: Sequence[int], **settings: Any) -> dict[str, A
         with _DIRECT.open(request) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
-        raise LlamaError(f"llama-server refused a request: {error.read().decode(errors='replace')}") from error
+        raise LlamaRefusal(f"llama-server refused a request: {error.read().decode(errors='replace')}") from error
     except OSError as error:
         raise LlamaError(f"llama-server stopped answering: {error}") from error
 
