@@ -29,6 +29,7 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,
 )
 _REFUSED_TOKEN = re.compile(r"doesn't satisfy the grammar|out of range|stopped")
+_TOO_MANY_SYMBOLS = "grammar.symbols.len()"
 _BYTES_PER_STEP = 64  # the matcher's limits are for one step
 
 
@@ -40,10 +41,15 @@ class Constraint:
         self._dialect = dialect
         self._turn = turn
         self._tokenizer = vocabulary.mask_tokenizer(dialect.texts)
+        self._markers = {token: vocabulary.token_bytes(token) for token in vocabulary.markers(dialect.texts)}
+        starts = {re.escape(text[:end]) for text in self._markers.values() for end in range(1, len(text))}
+        self._find_marker_start = re.compile(b"(?:%s)\\Z" % b"|".join(sorted(starts))).search
         self._tokens: list[int] = []
         self._detail = Detail.FULL
         self._matcher = self._compile(turn)
         while self._matcher.is_error():
+            if _TOO_MANY_SYMBOLS in self._matcher.get_error():
+                raise RequestError("tools: the schemas hold too many objects and arrays for one grammar; offer fewer")
             if not self._loosen():
                 raise self._refusal()
 
@@ -54,10 +60,18 @@ class Constraint:
                 f"out: expected a writable, contiguous int32 bit for each of {self._vocabulary.size} tokens"
             )
         self._run(lambda: self._matcher.unsafe_compute_mask_ptr(out.ctypes.data, out.nbytes))
+        if split := self._split_marker():
+            lead, markers = split
+            if lead:
+                out.fill(0)
+            for token in lead[:1] or markers:
+                out.view(np.uint32)[token // 32] |= np.uint32(1 << token % 32)
 
     def forced_tokens(self) -> list[int]:
         """The tokens that must come next. They are not consumed, and a stop token is never among them."""
-        return [] if self.is_complete else self._run(lambda: self._matcher.compute_ff_tokens())
+        if self.is_complete:
+            return []
+        return split[0] if (split := self._split_marker()) else self._run(lambda: self._matcher.compute_ff_tokens())
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Consume tokens that the grammar allows, other than stop tokens."""
@@ -91,6 +105,25 @@ class Constraint:
                 return False
             self.advance(step)
         return self._run(lambda: self._matcher.is_accepting())
+
+    def _split_marker(self) -> tuple[list[int], list[int]] | None:
+        """If forcing would spell out the start of a marker: the tokens before it, and the markers that may follow.
+
+        Where `<|tool_calls_end|>` or `<|tool_call_begin|>` must come, the matcher forces `<|tool_call` in ordinary
+        tokens, which would take from the model the special token that it was trained to write.
+        """
+        if not self._markers or self.is_complete:
+            return None
+        text = self._run(lambda: self._matcher.compute_ff_bytes())
+        if not text or not (start := self._find_marker_start(text)):
+            return None
+        forced = self._run(lambda: self._matcher.compute_ff_tokens())
+        if sum(len(self._vocabulary.token_bytes(token)) for token in forced) <= start.start():
+            return None
+        lead = self._tokenizer.tokenize_bytes(text[: start.start()])
+        candidates = (token for token, marker in self._markers.items() if marker.startswith(start[0]))
+        markers = [token for token in candidates if self.num_allowed([*lead, token]) > len(lead)]
+        return (lead, markers) if markers else None
 
     def _run(self, step: Callable[[], T]) -> T:
         # A matcher never raises. After an error it allows only a stop token, which would pass for a clean finish.

@@ -38,14 +38,20 @@ _HOSTNAME = rf"{_LABEL}(?:\.{_LABEL})*"
 _ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 
 
-def _uri_character(extra: str) -> str:
-    return rf"(?:[\w.~!$&'()*+,;={extra}-]|%{_HEX}{{2}})"
+def _uri(letters: str, may_be_relative: bool) -> str:
+    def character(extra: str) -> str:
+        return rf"(?:[{letters}.~!$&'()*+,;={extra}-]|%{_HEX}{{2}})"
+
+    authority = rf"//(?:{character(':')}*@)?(?:\[{_ipv6()}\]|{character('')}*)(?::\d*)?"
+    path = f"(?:/{character(':@/')}*)?"
+    rooted = f"{authority}{path}|/(?:{character(':@')}+{path})?"
+    start = f"[a-zA-Z][a-zA-Z0-9+.-]*:(?:{rooted}|{character(':@')}+{path})?"
+    if may_be_relative:
+        start = f"(?:{start}|{rooted}|{character('@')}+{path})?"
+    return rf"{start}(?:\?{character(':@/?')}*)?(?:#{character(':@/?')}*)?"
 
 
-_AUTHORITY = rf"//(?:{_uri_character(':')}*@)?(?:\[{_ipv6()}\]|{_uri_character('')}*)(?::\d*)?"
-_PATH = f"{_uri_character(':@/')}*"
-_QUERY = rf"(?:\?{_uri_character(':@/?')}*)?(?:#{_uri_character(':@/?')}*)?"
-_URI = rf"[a-zA-Z][a-zA-Z0-9+.-]*:(?:{_AUTHORITY}(?:/{_PATH})?|/?(?:{_uri_character(':@')}{_PATH})?){_QUERY}"
+_IRI_LETTERS = r"\w\xa0-\ud7ff\uf900-\uffef\U00010000-\U000efffd"
 
 FORMATS = {
     name: f"^{pattern}$"
@@ -58,7 +64,12 @@ FORMATS = {
         "hostname": _HOSTNAME,
         "ipv4": _IPV4,
         "ipv6": _ipv6(),
-        "uri": _URI,
+        "uri": _uri(r"\w", may_be_relative=False),
+        "uri-reference": _uri(r"\w", may_be_relative=True),
+        "iri": _uri(_IRI_LETTERS, may_be_relative=False),
+        "iri-reference": _uri(_IRI_LETTERS, may_be_relative=True),
+        "uri-template": r"(?:[^\x00-\x20{}]|\{[+#./;?&]?[\w%.,:*]+\})*",
+        "json-pointer": "(?:/(?:[^~/]|~[01])*)*",
         "uuid": "-".join(f"{_HEX}{{{count}}}" for count in (8, 4, 4, 4, 12)),
     }.items()
 }

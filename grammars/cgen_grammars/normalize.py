@@ -17,7 +17,7 @@ from cgen_grammars.errors import RequestError
 from cgen_grammars.pattern import to_python
 
 MAX_DEPTH = 100  # of subschemas; a reference starts again from zero
-MAX_SIZE = 20_000  # subschemas in one schema
+MAX_SIZE = 20_000  # subschemas in one schema, and in all the tools of a request
 MAX_VALUES = 100_000  # JSON values in the enums and consts of one schema
 
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
@@ -60,12 +60,12 @@ def _anchors(specification: Specification[Any], schema: Any) -> Iterator[Any]:
     for keyword in ("$anchor", "$dynamicAnchor", "$id", "id"):
         name = schema.get(keyword) if isinstance(schema, dict) else None
         if isinstance(name, str) and (keyword.endswith("nchor") or name.startswith("#")):
-            kind = DynamicAnchor if keyword == "$dynamicAnchor" else Anchor
+            kind: Any = DynamicAnchor if keyword == "$dynamicAnchor" else Anchor
             yield kind(name=name.removeprefix("#"), resource=specification.create_resource(schema))
 
 
 # Real schemas mix the drafts, whatever their `$schema` says.
-_ANY_DRAFT: Specification[Any] = Specification(
+_ANY_DRAFT: Specification[Any] = Specification(  # type: ignore[call-arg]  # mypy misses the fields
     name="any draft",
     id_of=_id_of,
     subresources_of=_subschemas,
@@ -76,12 +76,13 @@ _ANY_DRAFT: Specification[Any] = Specification(
 
 def normalize(schema: Any, owner: str) -> tuple[dict[str, Any], int]:
     """The flat document and its number of subschemas. `owner` starts the message of a RequestError."""
-    normalizer = _Normalizer(owner)
+    normalizer = _Normalizer(schema, owner)
     return normalizer.document(schema), normalizer.size
 
 
 class _Normalizer:
-    def __init__(self, owner: str) -> None:
+    def __init__(self, schema: Any, owner: str) -> None:
+        self.root_resolver = REGISTRY.resolver_with_root(_ANY_DRAFT.create_resource(schema))
         self.owner = owner
         self.size = 0
         self.num_values = 0
@@ -89,8 +90,7 @@ class _Normalizer:
         self.targets: list[tuple[str, str, Any]] = []
 
     def document(self, schema: Any) -> dict[str, Any]:
-        resolver = REGISTRY.resolver_with_root(_ANY_DRAFT.create_resource(schema))
-        root = self.schema(schema, resolver, "#", 0)
+        root = self.schema(schema, self.root_resolver, "#", 0)
         definitions = {}
         for name, path, target in self.targets:  # grows as it is read
             definitions[name] = self.schema(target.contents, target.resolver, path, 0)
@@ -207,6 +207,8 @@ class _Normalizer:
         try:
             target = resolver.lookup(uri)
         except (Unresolvable, ValueError, TypeError, AttributeError) as error:  # the others: a pointer into a scalar
+            if resolver is not self.root_resolver:  # many schemas use ids as labels, and point from the root
+                return self.reference(uri, self.root_resolver, path)
             reason = "points at nothing" if uri.startswith("#") else "is in another document, which is never loaded"
             raise self.refuse(path, f"has a $ref that {reason}: {uri!r}") from error
         # What a dynamic reference inside the target means depends on the documents passed on the way to it.

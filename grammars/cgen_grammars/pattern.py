@@ -55,7 +55,7 @@ def character_class(ranges: Ranges) -> str:
 @functools.lru_cache(maxsize=4096)
 def to_python(pattern: str) -> str:
     """The same pattern in the syntax of `re`. Raises `re.error` if it is broken."""
-    pieces = []
+    pieces: list[str] = []
     in_class = after_set = False
     for piece in _PIECE.findall(pattern):
         is_set = piece[:3] in (r"\p{", r"\P{") or piece in (r"\d", r"\D", r"\w", r"\W", r"\s", r"\S")

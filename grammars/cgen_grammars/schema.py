@@ -7,12 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from cgen_grammars.errors import RequestError
-from cgen_grammars.normalize import normalize
+from cgen_grammars.normalize import MAX_SIZE, normalize
 from cgen_grammars.shape import Object, Shape, build_shape
 from cgen_grammars.tools import Tool
 from cgen_grammars.validate import build_validator, find_fault
-
-MAX_TOTAL_SIZE = 40_000  # subschemas in all the tools of a request
 
 
 class Schema:
@@ -58,8 +56,8 @@ def tool_schemas(tools: Iterable[Tool]) -> dict[str, Schema]:
             parameters = tool.parameters or {"properties": {}}
             schema = _TOOL_SCHEMAS[tool] = Schema(parameters, f"tool {tool.name!r}", only_objects=True)
         size += schema.size
-        if size > MAX_TOTAL_SIZE:
-            raise RequestError(f"tools: more than {MAX_TOTAL_SIZE:,} subschemas in all, reached at {schema.owner}")
+        if size > MAX_SIZE:
+            raise RequestError(f"tools: more than {MAX_SIZE:,} subschemas in all, reached at {schema.owner}")
         schemas[tool.name] = schema
     return schemas
 

@@ -162,7 +162,7 @@ class _Builder:
             if len(listed) > 1 or any(clause.keys() - {"type", "enum", "const"} for clause in branch):
                 checks = [self.validator.evolve(schema=_without(clause, listed[0])) for clause in branch]
                 values = [value for value in values if all(check.is_valid(value) for check in checks)]
-            yield from map(_constant, values)
+            yield from (_constant(value, "number" in types) for value in values)
             return
         if "string" in types:
             yield from _text(branch)
@@ -262,12 +262,14 @@ def _pattern_schema(clause: Clause, pattern: str) -> Any:
     return clause.get("additionalProperties", True)
 
 
-def _constant(value: Any) -> Option:
+def _constant(value: Any, may_be_float: bool = True) -> Option:
+    if type(value) is int and may_be_float:
+        return Constant(Decimal(value))  # which may be written 2 or 2.0
     if isinstance(value, list):
         return Array([Shape([_constant(item)]) for item in value], Shape(), len(value), len(value), False)
     if isinstance(value, dict):
         return Object({key: Shape([_constant(item)]) for key, item in value.items()}, set(value), [], 0, None, [])
-    return Constant(value)
+    return Constant(value if may_be_float or not isinstance(value, Decimal) else int(value))
 
 
 def _text(branch: Branch) -> Iterator[Text]:
@@ -286,16 +288,19 @@ def _number(branch: Branch, integer: bool) -> Iterator[Number]:
     step = max(_values(branch, "multipleOf"), default=None)
     if integer and step is not None:
         step = Fraction(step).numerator  # the whole multiples of 1.5 are the multiples of 3
-    if low and high:
-        if unit := Fraction(step or integer):
-            first = math.floor(Fraction(low.value) / unit) * unit
-            first += unit if first < Fraction(low.value) or low.exclusive else 0
-            fits = first < Fraction(high.value) or (first == Fraction(high.value) and not high.exclusive)
-        else:
-            fits = low.value < high.value or (low.value == high.value and not (low.exclusive or high.exclusive))
-        if not fits:
-            return
-    yield Number(integer, low, high, None if integer and step == 1 else step)
+    if has_multiple(Fraction(step or integer), low, high):
+        yield Number(integer, low, high, None if integer and step == 1 else step)
+
+
+def has_multiple(unit: Fraction, low: Bound | None, high: Bound | None) -> bool:
+    """Whether a multiple of the unit lies within the bounds. A unit of 0 stands for any number."""
+    if not low or not high:
+        return True
+    first, last = Fraction(low.value), Fraction(high.value)
+    if not unit:
+        return first < last or (first == last and not low.exclusive and not high.exclusive)
+    first = (math.floor(first / unit) + 1 if low.exclusive else math.ceil(first / unit)) * unit
+    return first < last or (first == last and not high.exclusive)
 
 
 def _prune(shapes: list[Shape]) -> None:

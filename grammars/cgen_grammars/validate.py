@@ -14,6 +14,7 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 
 from cgen_grammars.formats import FORMATS
+from cgen_grammars.pattern import to_python
 
 _PATTERN_SECONDS = 1.0  # a pattern that backtracks without end must not hold up the engine
 _MAX_EXPONENT = 400
@@ -36,6 +37,11 @@ def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[
 def _format(validator: Any, name: str, value: Any, schema: Any) -> Iterator[ValidationError]:
     if isinstance(value, str) and name in FORMATS and not re.fullmatch(FORMATS[name], value, re.ASCII):
         yield ValidationError(f"{value!r} is not a {name}")
+    elif isinstance(value, str) and name == "regex":
+        try:
+            to_python(value)
+        except re.error as error:
+            yield ValidationError(f"{value!r} is not a regex: {error}")
 
 
 _Validator = validators.extend(
@@ -89,4 +95,5 @@ def find_fault(validator: Any, text: str) -> str | None:
         return "fails 'pattern': the match takes too long"
     if error is None:
         return None
-    return f"{error.json_path} fails {error.validator or 'false'!r}: {error.message:.300}"
+    message = re.sub(r"Decimal\('([^']*)'\)", r"\1", error.message)
+    return f"{error.json_path} fails {error.validator or 'false'!r}: {message:.300}"

@@ -77,17 +77,21 @@ class Vocabulary:
         """Tokens that continue a sequence with exactly this text: no special token and no added space."""
         return self._encoder(text)
 
+    def markers(self, texts: tuple[str, ...]) -> frozenset[int]:
+        """The special tokens that occur in a dialect's `texts`, but for stop tokens."""
+        if texts not in self._markers:
+            joined = "\0".join(texts).encode()
+            candidates = (token for token in self._special if token not in self.stop_ids and self._bytes[token])
+            self._markers[texts] = frozenset(token for token in candidates if self._bytes[token] in joined)
+        return self._markers[texts]
+
     def mask_tokenizer(self, texts: tuple[str, ...]) -> llguidance.LLTokenizer:
-        """The mask engine's tokenizer, in which special tokens that occur in `texts` match their spelling.
+        """The mask engine's tokenizer, in which the `markers` match their spelling.
 
         A marker is then the same to the grammar and the parser, whether it is one token or several.
         """
+        markers = self.markers(texts)
         with self._lock:
-            if texts not in self._markers:
-                joined = "\0".join(texts).encode()
-                candidates = (token for token in self._special if token not in self.stop_ids and self._bytes[token])
-                self._markers[texts] = frozenset(token for token in candidates if self._bytes[token] in joined)
-            markers = self._markers[texts]
             if markers not in self._engines:
                 encoder = _Encoder(self, self._added | {self._bytes[token].decode(): token for token in markers})
                 source = _Source(self._bytes, self._special - markers, self.stop_ids[0], encoder)

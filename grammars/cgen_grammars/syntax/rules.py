@@ -108,7 +108,7 @@ class Rules:
         may_go_on = has_room = ""
         if not repeatable:
             may_go_on = f"not(is_ones([0:{len(once)}]))"
-            may_end.append(f"bit_count_ge(_, {least})" if least > 1 else "")
+            may_end.append(f"bit_count_ge(_, {least})" if 1 < least <= len(once) else "")
             if most is not None and most < len(once):
                 has_room = f"bit_count_lt([{num_required}:{len(once)}], {most - num_required})"
                 may_go_on = f"or(not({has_required}), {has_room})" if num_required else has_room

@@ -116,6 +116,7 @@ class Quote:
 
     def expression(self, rules: Rules, text: Text, excluded: Iterable[str] = ()) -> str:
         """The whole string, as part of a lexeme: a lazy one if the mark is raw and longer than a character."""
+        spell: Spelling
         if self.escapes:
             spell, character = self._spell, self._character
         else:

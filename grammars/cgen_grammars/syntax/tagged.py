@@ -42,7 +42,8 @@ class _Tag:
         self.key_spelling = spelling_without(self.between[0] + "\n")
         key = f"(?P<key>[^{regex.escape(self.between[0])}\\n]{{0,{MAX_KEY_LENGTH}}})"
         between = loose_pattern(self.between).removeprefix(GAP)
-        self.pattern = regex.compile(loose_pattern(self.before) + key + between)
+        before = loose_pattern(self.before) + regex.escape(self.before[len(self.before.rstrip()) :])
+        self.pattern = regex.compile(before + key + between)
 
     def can_hold(self, key: str) -> bool:
         return len(key) <= MAX_KEY_LENGTH and self.between[0] not in key and "\n" not in key

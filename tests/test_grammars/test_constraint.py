@@ -1,0 +1,233 @@
+import json
+import random
+
+import jsonschema
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from cgen_grammars import Constraint, GrammarError, Parser, RequestError, Turn, Vocabulary, catalog, prepare_tools
+from test_grammars.samples import (
+    CALL,
+    DIALECTS,
+    WEATHER,
+    allowed,
+    cases,
+    markers_of,
+    merged,
+    random_schema,
+    read,
+    tool,
+    walk,
+)
+
+each_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
+BYTES = Vocabulary.of_bytes()
+HERMES = catalog.find("hermes")
+TOOLS = prepare_tools([WEATHER, tool({}, "weather_now")])
+
+
+@pytest.fixture(scope="module")
+def sentencepiece():
+    """A prefix space, a normalizer, byte fallback, and every marker of every dialect as a special token."""
+    backend = Tokenizer(models.BPE())
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="always", split=False)
+    backend.train_from_iterator(
+        [word for vector in cases("vectors") for word in vector["text"].split("_")],
+        trainers.BpeTrainer(vocab_size=500, max_token_length=5, show_progress=False),
+    )
+    trained = json.loads(backend.to_str())["model"]
+    pieces = [*trained["vocab"], *(f"<0x{byte:02X}>" for byte in range(256))]
+    merges = [tuple(pair) for pair in trained["merges"]]
+    backend.model = models.BPE({piece: index for index, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_special_tokens(["<eos>", "｜DSML｜", *sorted({m for d in DIALECTS for m in markers_of(d)})])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+    return Vocabulary(tokenizer, len(tokenizer) + 11, [tokenizer.eos_token_id])
+
+
+@pytest.fixture(scope="module")
+def smollm2(smollm2_tokenizer):
+    return Vocabulary(smollm2_tokenizer, len(smollm2_tokenizer), [2, 0])
+
+
+@pytest.fixture(scope="module")
+def llama3(llama3_tokenizer):
+    return Vocabulary(llama3_tokenizer, 128_256, [128_001, 128_008, 128_009])
+
+
+def allows(dialect, turn, text):
+    return Constraint(BYTES, dialect, turn).accepts(text.encode())
+
+
+def events_of(vocabulary, dialect, turn, tokens):
+    parser = Parser(dialect, turn, vocabulary)
+    return merged([event for token in tokens for event in parser.feed_token(token)] + parser.finish())
+
+
+@each_dialect
+def test_random_walks_parse_and_validate(dialect, sentencepiece):
+    rng = random.Random(dialect.name)
+    num_calls = 0
+    for vocabulary in [BYTES, sentencepiece] * 12:
+        schemas = {name: random_schema(rng)[0] for name in ("get", "get.all")}
+        turn = Turn(
+            prepare_tools([{"name": name, "parameters": schema} for name, schema in schemas.items()]),
+            rng.choice(["required", "required", "auto", "auto", "none"]),
+            parallel=rng.random() < 0.7,
+            answer_schema=random_schema(rng)[0] if rng.random() < 0.25 else None,
+            reasoning=rng.choice(["optional", "open", "off"]),
+        )
+        if (tokens := walk(vocabulary, dialect, turn, rng)) is None:
+            continue
+        text = b"".join(map(vocabulary.token_bytes, tokens)).decode()
+        events = events_of(vocabulary, dialect, turn, tokens)
+        assert events == read(dialect, turn, [text])
+        assert not [event for event in events if event[0] == "call_error"], text
+        names, calls, answer = ([e[1] for e in events if e[0] == kind] for kind in ("call_start", "call_end", "text"))
+        for name, arguments in zip(names, calls, strict=True):
+            jsonschema.validate(json.loads(arguments), schemas[name])
+        if turn.choice == "required":
+            assert calls and not answer, text
+        elif turn.answer_schema and not calls:
+            jsonschema.validate(json.loads("".join(answer)), turn.answer_schema)
+        assert len(calls) <= (0 if turn.choice == "none" else len(tokens) if turn.parallel else 1)
+        num_calls += len(calls)
+    assert num_calls >= 3
+
+
+@each_dialect
+def test_each_mode_allows_what_it_should(dialect):
+    call = dialect.render([CALL], TOOLS)
+    other = dialect.render([{"name": "weather_now", "arguments": {}}], TOOLS)
+    wrap = dialect.answer if dialect.answer and not dialect.answer.optional else None
+    prose, answer = (wrap.open + text + wrap.close if wrap else text for text in ("Hello", '{"name": "Ada"}'))
+    schema = tool({"age": {}, "name": {"type": "string"}}, required=[])["parameters"]
+    texts = {"call": call, "other": other, "prose": prose}
+    for turn, expected in [
+        (Turn(TOOLS), {"call", "other", "prose"}),
+        (Turn(TOOLS, "required"), {"call", "other"}),
+        (Turn(TOOLS, named="weather"), {"call"}),
+        (Turn(TOOLS, "none"), {"prose"}),
+        (Turn(TOOLS, answer_schema=schema), {"call", "other"}),
+    ]:
+        assert {name for name, text in texts.items() if allows(dialect, turn, text)} == expected
+    for choice in ("auto", "none", "required"):
+        for text in (answer, answer.replace("name", "age")):
+            assert allows(dialect, Turn(TOOLS, choice, answer_schema=schema), text) == (choice != "required")
+    if not dialect.max_calls:
+        two = dialect.render([CALL, CALL], TOOLS)
+        assert allows(dialect, Turn(TOOLS), two)
+        assert not allows(dialect, Turn(TOOLS, parallel=False), two)
+        assert not allows(dialect, Turn(TOOLS, named="weather"), two)
+    if markers := dialect.reasoning:
+        rest = f"Hm {call.replace(markers.close, '')}{markers.close}{markers.after}{call}"
+        for choice in ("auto", "required"):
+            assert allows(dialect, Turn(TOOLS, choice, reasoning="open"), rest)
+            assert allows(dialect, Turn(TOOLS, choice), markers.before + markers.open + rest)
+            assert not allows(dialect, Turn(TOOLS, choice), markers.before + markers.open + "Hm")
+            assert not allows(dialect, Turn(TOOLS, choice, reasoning="off"), markers.before + markers.open + rest)
+
+
+@each_dialect
+def test_rollback_restores_the_mask(dialect, sentencepiece):
+    tokens = sentencepiece.mask_tokenizer(dialect.texts).tokenize_str(dialect.render([CALL], TOOLS))
+    constraint = Constraint(sentencepiece, dialect, Turn(TOOLS, parallel=False))
+    for index, token in enumerate(tokens):
+        before = allowed(constraint, sentencepiece)
+        assert token in before and constraint.num_allowed(tokens[index:]) == len(tokens) - index
+        constraint.advance(tokens[index:])
+        assert constraint.is_complete or dialect.ending
+        constraint.rollback(len(tokens) - index)
+        assert allowed(constraint, sentencepiece) == before and not constraint.is_complete
+        constraint.advance([token])
+
+
+@each_dialect
+def test_forcing_never_spells_out_a_special_marker(dialect, sentencepiece):
+    text = dialect.render([CALL] * (dialect.max_calls or 2), TOOLS)
+    tokens = sentencepiece.mask_tokenizer(dialect.texts).tokenize_str(text)
+    constraint = Constraint(sentencepiece, dialect, Turn(TOOLS, "required"))
+    for token in tokens:
+        if sentencepiece.is_special(token):
+            assert token in allowed(constraint, sentencepiece) and constraint.forced_tokens()[:1] in ([], [token])
+        constraint.advance([token])
+
+
+def test_forced_tokens_are_the_tokenizers_own(smollm2, smollm2_tokenizer):
+    constraint = Constraint(smollm2, catalog.find("smollm2"), Turn(TOOLS, named="weather"))
+    forced = constraint.forced_tokens()
+    assert smollm2_tokenizer.decode(forced) == '<tool_call>[{"name": "weather", "arguments": {"'
+    tokens = smollm2_tokenizer.encode(catalog.find("smollm2").render([CALL]))
+    assert tokens[: len(forced)] == forced == constraint.forced_tokens()
+    constraint.advance(tokens)
+    assert constraint.is_complete and allowed(constraint, smollm2) == [0, 2] and not constraint.forced_tokens()
+
+
+def test_llama3_built_in_tools(llama3, llama3_tokenizer):
+    dialect = catalog.find("llama3_builtin")
+    tools = prepare_tools(
+        [WEATHER, tool({"query": {"type": "string"}}, "brave_search"), tool({"code": {}}, "code_interpreter")]
+    )
+    turn = Turn(tools, builtin_tools=frozenset({"brave_search", "code_interpreter"}))
+    for text, name in [
+        ('<|python_tag|>brave_search.call(query="tides")', "brave_search"),
+        ('<|python_tag|>print("a")\n', "code_interpreter"),
+        ('<|python_tag|>{"type": "function", "name": "weather", "parameters": {"city": "Cork"}}', "weather"),
+        ('{"name": "weather", "parameters": {"city": "Cork"}}', "weather"),
+        ('<|python_tag|>weather.call(city="Cork")', None),
+    ]:
+        tokens = llama3_tokenizer.encode(text, add_special_tokens=False)
+        assert Constraint(llama3, dialect, turn).accepts(tokens) == bool(name)
+        if name:
+            events = events_of(llama3, dialect, turn, tokens)
+            assert events[0][:2] == ["call_start", name] and events[-1][0] == "call_end"
+    special = [token for token in allowed(Constraint(llama3, dialect, turn), llama3) if llama3.is_special(token)]
+    assert special == [128_001, 128_008, 128_009, 128_010]
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama3", "sentencepiece"])
+def test_text_stays_text(name, request):
+    vocabulary = request.getfixturevalue(name)
+    value = "e\u0301 <eos><|im_end|><|eot_id|> ▁ 🙂"
+    for text in (value.encode(), b" x", "🙂".encode()[:3]):
+        tokens = vocabulary.encode(text)
+        assert b"".join(map(vocabulary.token_bytes, tokens)) == text and not any(map(vocabulary.is_special, tokens))
+    turn = Turn(prepare_tools([tool({"v": {"const": value}})]), named="f", reasoning="off")
+    events = events_of(vocabulary, HERMES, turn, walk(vocabulary, HERMES, turn, random.Random(0)))
+    assert json.loads(events[-1][1]) == {"v": value}
+
+
+def test_a_marker_is_forced_as_its_special_token(sentencepiece):
+    first = Constraint(sentencepiece, HERMES, Turn(TOOLS, "required", reasoning="off")).forced_tokens()[0]
+    assert sentencepiece.is_special(first) and sentencepiece.token_bytes(first) == b"<tool_call>"
+
+
+def test_a_refused_token_is_an_error_and_never_a_finish():
+    constraint = Constraint(BYTES, HERMES, Turn(prepare_tools([tool({"v": {"enum": [1]}})]), "required"))
+    for step in (
+        lambda: constraint.advance(b"Hello"),
+        lambda: constraint.is_complete,
+        lambda: allowed(constraint, BYTES),
+    ):
+        with pytest.raises(GrammarError):
+            step()
+
+
+def test_a_lexer_that_blows_up_mid_call_is_replaced(smollm2):
+    turn = Turn(prepare_tools([tool({"v": {"type": "string", "pattern": "a.{25}b", "maxLength": 60}})]), named="f")
+    constraint = Constraint(smollm2, HERMES, turn)
+    for token in smollm2.encode(
+        HERMES.render([{"name": "f", "arguments": {"v": "banana and a salad, then a bad kebab"}}])
+    ):
+        assert token in allowed(constraint, smollm2)
+        constraint.advance([token])
+    assert constraint.is_complete
+
+
+def test_a_turn_checks_its_choice():
+    with pytest.raises(RequestError, match=r"'nope'.*weather"):
+        Turn(TOOLS, named="nope")
+    with pytest.raises(RequestError, match="at least one tool"):
+        Turn(choice="required")

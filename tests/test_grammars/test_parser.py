@@ -1,0 +1,139 @@
+import ast
+import json
+import random
+import time
+
+import pytest
+
+from cgen_grammars import Parser, Turn, catalog, prepare_tools
+from test_grammars.samples import CALL, DIALECTS, FAMILIES, WEATHER, calls_of, cases, markers_of, read, split, tool
+
+each_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
+HERMES = catalog.find("hermes")
+TURN = Turn(prepare_tools([WEATHER]))
+
+
+@each_dialect
+def test_a_call_cut_short_is_neither_returned_nor_leaked(dialect):
+    calls = [CALL] * (dialect.max_calls or 2)
+    text = dialect.render(calls, [WEATHER])
+    counts = []
+    for cut in range(len(text) + 1):
+        events = read(dialect, TURN, [text[:cut]], truncated=True)
+        assert not [event for event in events if event[0] in ("text", "call_error")], text[:cut]
+        ended = [json.loads(event[1]) for event in events if event[0] == "call_end"]
+        assert ended == [CALL["arguments"]] * len(ended)
+        counts.append(len(ended))
+    assert counts == sorted(counts) and counts[text.index("Cork") + 4] == 0 and counts[-1] == len(calls)
+
+
+@each_dialect
+def test_damaged_text_reads_the_same_in_any_chunks(dialect):
+    rng = random.Random(dialect.name)
+    vectors = [v for v in cases("vectors") if v["dialect"] == dialect.name]
+    samples = [(v["text"], v["tools"]) for v in vectors] + [(dialect.render([CALL], [WEATHER]), [WEATHER])]
+    noise = [*markers_of(dialect), *"\"'\\{}[](),:=< \n", "", "", "\\u12", "\\ud800"]
+    for _ in range(120):
+        text, tools = rng.choice(samples)
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(text) + 1)
+            text = text[:at] + rng.choice(noise) + text[at + rng.choice([0, 0, 1, 5, 99]) :]
+        turn = Turn(prepare_tools(tools))
+        assert read(dialect, turn, text) == read(dialect, turn, split(text, rng)) == read(dialect, turn, [text]), text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ('{"city": "a", "city": "b"}', "twice"),
+        ('{"city": "a", "days": 1e999}', "out of range"),
+        ('{"city": "a", "days": NaN}', "NaN"),
+        ('{"city": "a",}', "key"),
+        ("{'city': 'a'}", "key"),
+        ('{"city": "a\nb"}', "unescaped"),
+        ('{"city": "\\ud800"}', "escape"),
+        ('{"city": "a", "days": 0}', "minimum"),
+        ('{"city": "a", "x": ' + "[" * 5000 + "]" * 5000 + "}", "nested"),
+        ('{"city": "a", "days": ' + "9" * 5000 + "}", "digits"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_only_strict_json_passes(arguments, reason):
+    text = f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>'
+    parsed = HERMES.parse(text, [WEATHER])
+    assert (parsed.tool_calls, parsed.content) == ([], text)
+    assert reason in parsed.errors[0] and "weather" in parsed.errors[0]
+
+
+def test_spacing_and_the_order_of_the_envelope_are_free():
+    text = '<tool_call>{ "arguments":{"city" :"\\u4e0a\\ud83d\\ude42"},\n"name":"weather"}</tool_call> Done.'
+    parsed = HERMES.parse(text, [WEATHER])
+    assert (parsed.tool_calls[0].function.arguments, parsed.content) == ('{"city": "上🙂"}', "Done.")
+
+
+@pytest.mark.filterwarnings("ignore:invalid escape")
+@pytest.mark.parametrize("literal", [r"'a\x41\101\0é\U0001F642\'\v'", r'"\d+\."', "{'a': [None, True, -1.5e3]}"])
+def test_python_literals_mean_what_they_do_to_python(literal):
+    parsed = catalog.find("pythonic").parse(f"[f(v={literal})]", [tool({"v": {}})])
+    assert calls_of(parsed)[0]["arguments"] == {"v": ast.literal_eval(literal)}
+
+
+def test_raw_values_take_their_type_from_the_branch_that_fits():
+    branches = [tool({"v": {"type": kind}, "kind": {"const": kind}})["parameters"] for kind in ("integer", "string")]
+    tools = [{"name": "f", "parameters": {"oneOf": branches}}]
+    dialect = catalog.find("glm47")
+    for arguments in ({"v": 12, "kind": "integer"}, {"v": "12", "kind": "string"}):
+        text = dialect.render([{"name": "f", "arguments": arguments}], tools)
+        assert calls_of(dialect.parse(text, tools))[0]["arguments"] == arguments
+        assert dialect.accepts(text, tools)
+
+
+def test_a_closing_tag_inside_a_nested_string_is_data():
+    tools, calls = [tool({"v": {"type": "array"}})], [{"name": "f", "arguments": {"v": ["it's </parameter>", 1]}}]
+    for dialect in map(catalog.find, ("minimax_m2", "seed_oss")):
+        assert calls_of(dialect.parse(dialect.render(calls, tools), tools)) == calls
+
+
+def test_calls_are_not_read_from_reasoning_or_under_none():
+    call = HERMES.render([CALL], [WEATHER])
+    assert read(HERMES, TURN, [f"<think>{call}</think>Hi"]) == [["reasoning", call, None], ["text", "Hi", None]]
+    assert read(HERMES, Turn(TURN.tools, "none"), [call]) == [["text", call, None]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("llama3_json", '{"name": "Ada", "age": 3}'), ("pythonic", "[see this](link) and [1]")]
+)
+def test_an_answer_may_begin_as_an_unmarked_call_does(name, text):
+    parsed = catalog.find(name).parse(text, [WEATHER])
+    assert (parsed.content, parsed.errors) == (text, [])
+
+
+def test_a_json_answer_is_checked_and_may_hold_markers():
+    turn = Turn(TURN.tools, answer_schema={"type": "object", "not": {"required": ["bad"]}})
+    answer = '{"a": "\\"<tool_call>"}'
+    assert read(HERMES, turn, answer) == [["text", answer, None]]
+    kind, reason, index = read(HERMES, turn, '{"bad": 1}')[-1]
+    assert (kind, index) == ("call_error", None) and "response_format" in reason and "'not'" in reason
+    assert read(HERMES, turn, [HERMES.render([CALL])])[-1][0] == "call_end"
+
+
+def test_in_call_spans_the_call():
+    parser = Parser(HERMES, TURN)
+    call = HERMES.render([CALL])
+    states = [(parser.feed(character), parser.in_call)[1] for character in "Hi\n" + call]
+    assert states == [False] * 3 + [True] * (len(call) - 1) + [False]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_time_is_linear_in_the_text(name):
+    dialect = catalog.find(name)
+
+    def seconds(size):
+        call = dialect.render([{"name": "weather", "arguments": {"city": "a <b> " * size}}], [WEATHER])
+        text = " " * (4 * size) + call + " <a" * size
+        start = time.process_time()
+        events = read(dialect, TURN, [text[at : at + 8] for at in range(0, len(text), 8)])
+        assert "call_end" in [event[0] for event in events]
+        return time.process_time() - start
+
+    assert seconds(16_000) < 30 * seconds(2_000)  # 8 if linear, 64 if quadratic
