@@ -17,6 +17,7 @@ from typing import Any
 
 import llguidance
 
+from bench import tables
 from cgen_grammars import Constraint, Turn, Vocabulary, catalog
 from cgen_grammars.schema import Schema
 from cgen_grammars.syntax import JSON
@@ -44,12 +45,8 @@ def suite_cases(folder: Path) -> Iterator[Case]:
     """Draft 2020-12, without the optional tests, boolean roots, and schemas that need a remote document."""
     for file in sorted((folder / "tests" / "draft2020-12").glob("*.json")):
         for group in json.loads(file.read_bytes()):
-            if isinstance(group["schema"], dict) and not _needs_remote(group["schema"]):
+            if isinstance(group["schema"], dict) and REMOTE not in json.dumps(group["schema"]):
                 yield _case(f"{file.stem}: {group['description']}", group)
-
-
-def _needs_remote(schema: dict[str, Any]) -> bool:
-    return REMOTE in json.dumps(schema)
 
 
 def real_cases(folder: Path, size: int, seed: int) -> Iterator[Case]:
@@ -190,17 +187,21 @@ def count(engine: str, cases: list[Case], seconds: float, verbose: bool) -> Coun
 
 
 def report(title: str, cases: list[Case], options: argparse.Namespace) -> None:
-    print(f"\n{title}: {len(cases)} schemas\n")
-    print("| Engine | Schemas refused | Too slow or crashed | Invalid passed | Valid passed | Closed on purpose |")
-    print("|---|---|---|---|---|---|")
+    rows = []
     for engine in options.engines:
         counts = count(engine, cases, options.seconds, options.verbose)
-        valid = (
-            f"{counts['valid passed']} of {counts['valid']} ({counts['valid passed'] / max(counts['valid'], 1):.1%})"
+        share = counts["valid passed"] / max(counts["valid"], 1)
+        rows.append(
+            {
+                "Engine": engine,
+                "Schemas refused": counts["refused"],
+                "Too slow or crashed": counts["gave up"],
+                "Invalid passed": f"{counts['invalid passed']} of {counts['invalid']}",
+                "Valid passed": f"{counts['valid passed']} of {counts['valid']} ({share:.1%})",
+                "Closed on purpose": counts["closed"] or None,
+            }
         )
-        invalid = f"{counts['invalid passed']} of {counts['invalid']}"
-        row = (engine, counts["refused"], counts["gave up"], invalid, valid, counts["closed"] or "")
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print(tables.table(f"{title}: {len(cases)} schemas", rows), end="", flush=True)
 
 
 def main() -> None:

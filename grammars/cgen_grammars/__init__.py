@@ -12,6 +12,7 @@ from cgen_grammars.prompt import Prompt, Prompter
 from cgen_grammars.syntax import JSON, PYTHON, Keywords, Literals, Quote, Tagged
 from cgen_grammars.tools import Tool, prepare_tools
 from cgen_grammars.turn import Turn
+from cgen_grammars.unmasked import unmasked_keywords
 from cgen_grammars.vocabulary import Vocabulary
 
 __all__ = [
@@ -42,4 +43,5 @@ __all__ = [
     "catalog",
     "detect",
     "prepare_tools",
+    "unmasked_keywords",
 ]

@@ -46,7 +46,7 @@ def _id_of(schema: Any) -> str | None:
     return uri if isinstance(uri, str) and not uri.startswith("#") else None
 
 
-def _subschemas(schema: Any) -> Iterator[Any]:
+def subschemas(schema: Any) -> Iterator[Any]:
     for keyword, value in schema.items() if isinstance(schema, dict) else ():
         if isinstance(value, list) and (keyword in _SCHEMA_LISTS or keyword == "items"):
             yield from value
@@ -68,7 +68,7 @@ def _anchors(specification: Specification[Any], schema: Any) -> Iterator[Any]:
 _ANY_DRAFT: Specification[Any] = Specification(  # type: ignore[call-arg]  # mypy misses the fields
     name="any draft",
     id_of=_id_of,
-    subresources_of=_subschemas,
+    subresources_of=subschemas,
     anchors_in=_anchors,
     maybe_in_subresource=lambda segments, resolver, subresource: resolver.in_subresource(subresource),
 )

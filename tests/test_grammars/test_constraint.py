@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import PreTrainedTokenizerFast
 
 from cgen_grammars import Constraint, GrammarError, Parser, RequestError, Turn, Vocabulary, catalog, prepare_tools
+from cgen_grammars.syntax.rules import Detail
 from test_grammars.samples import (
     CALL,
     DIALECTS,
@@ -216,14 +217,14 @@ def test_a_refused_token_is_an_error_and_never_a_finish():
 
 
 def test_a_lexer_that_blows_up_mid_call_is_replaced(smollm2):
-    turn = Turn(prepare_tools([tool({"v": {"type": "string", "pattern": "a.{25}b", "maxLength": 60}})]), named="f")
-    constraint = Constraint(smollm2, HERMES, turn)
-    for token in smollm2.encode(
-        HERMES.render([{"name": "f", "arguments": {"v": "banana and a salad, then a bad kebab"}}])
-    ):
+    schema = {"type": "string", "pattern": "[a-m].{40}[n-z]", "minLength": 50, "maxLength": 300}
+    constraint = Constraint(smollm2, HERMES, Turn(prepare_tools([tool({"v": schema})]), named="f"))
+    text = HERMES.render([{"name": "f", "arguments": {"v": "a banana and a salad, then a bad kebab; " * 2}}])
+    assert constraint._detail == Detail.FULL
+    for token in smollm2.encode(text):
         assert token in allowed(constraint, smollm2)
         constraint.advance([token])
-    assert constraint.is_complete
+    assert constraint.is_complete and constraint._detail < Detail.FULL
 
 
 def test_a_turn_checks_its_choice():

@@ -9,13 +9,13 @@ from ipaddress import IPv6Address
 import pytest
 from jsonschema import FormatChecker
 
-from cgen_grammars import Constraint, RequestError, Turn, Vocabulary, catalog, prepare_tools
+from cgen_grammars import Constraint, RequestError, Turn, Vocabulary, catalog, prepare_tools, unmasked_keywords
 from cgen_grammars.formats import FORMATS
 from test_grammars.samples import FAMILIES, WEATHER, calls_of, cases, tool
 
 HERMES = catalog.find("hermes")
 BYTES = Vocabulary.of_bytes()
-CHECKED_AFTERWARDS = {"s-hard-if-then", "s-hard-not", "s-hard-lookahead"}
+CHECKED_AFTERWARDS = {"s-hard-if-then": "if", "s-hard-not": "not", "s-hard-lookahead": "pattern"}
 UNSPELLABLE = {"s-hard-raw-ambiguous"}
 
 
@@ -30,6 +30,8 @@ def mask_allows(schema, text):
 @pytest.mark.parametrize("case", cases("schemas"), ids=lambda case: case["id"])
 def test_case(case):
     tools = prepare_tools([case["tool"]])
+    unmasked = set(unmasked_keywords(tools[0])) - {"oneOf", "maxLength"}
+    assert unmasked == ({CHECKED_AFTERWARDS[case["id"]]} if case["id"] in CHECKED_AFTERWARDS else set())
     for name, label in itertools.product(FAMILIES, ("valid", "invalid")):
         dialect = catalog.find(name)
         for arguments in case[label]:

@@ -12,6 +12,7 @@ from cgen_grammars.shape import Object
 
 ANYTHING = "/(?s:.*)/"
 NUM_BITS = 64  # in a rule's parameter
+MAX_COUNT = 1000  # of an array's items; larger counts are left to the check
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -134,11 +135,8 @@ def _when(*conditions: str) -> str:
     return f" %if {both(parts)}" if (parts := list(filter(None, conditions))) else ""
 
 
-_MAX_COUNT = 1000  # larger counts are left to the check
-
-
 def repeat(expression: str, least: int, most: int | None) -> str:
-    least = min(least, _MAX_COUNT)
-    if most is None or most > _MAX_COUNT:
+    least = min(least, MAX_COUNT)
+    if most is None or most > MAX_COUNT:
         return f"({expression}){{{least},}}" if least else f"({expression})*"
     return f"({expression}){{{least},{most}}}" if most else ""

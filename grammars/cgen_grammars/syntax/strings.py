@@ -26,7 +26,7 @@ from cgen_grammars.syntax.rules import Detail, Rules, either, literal
 dump_string = json.JSONEncoder(ensure_ascii=False).encode
 ANY_CHARACTER = character_class(EVERY_CHARACTER)
 
-_MAX_LENGTH = 4096  # each count is a state of the lexer, so a larger maxLength is left to the check
+MAX_LENGTH = 4096  # each count is a state of the lexer, so a larger maxLength is left to the check
 _HEX = "[0-9a-fA-F]"
 _UNICODE_ESCAPE = f"u(?:[0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}})"
 _SURROGATE_PAIR = rf"u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
@@ -55,8 +55,8 @@ def text_expression(rules: Rules, text: Text, spell: Spelling, character: str, e
     patterns = text.patterns if rules.detail > Detail.TYPES else ()
     parts = [f"/{to_mask(pattern, spell)[0]}/" for pattern in patterns]
     has_lengths = rules.detail >= (Detail.FULL if patterns else Detail.PATTERNS)
-    least = min(text.min_length, _MAX_LENGTH) if has_lengths else 0
-    most = text.max_length if has_lengths and text.max_length is not None and text.max_length <= _MAX_LENGTH else ""
+    least = min(text.min_length, MAX_LENGTH) if has_lengths else 0
+    most = text.max_length if has_lengths and text.max_length is not None and text.max_length <= MAX_LENGTH else ""
     if least or most != "" or not parts:
         parts.append(f"/(?:{character}){{{least},{most}}}/")
     if rules.detail == Detail.FULL:

@@ -1,0 +1,42 @@
+"""docs/dialects.md is true. Run this file to rewrite its table."""
+
+import re
+from pathlib import Path
+
+from cgen_grammars import catalog
+from cgen_grammars.builtin import DIALECTS
+
+PAGE = Path(__file__).parents[2] / "docs" / "dialects.md"
+TABLE = re.compile(r"(?s)(?<=<!-- table -->\n).*(?=<!-- end of table -->)")
+
+
+def code(*texts):
+    spans = (text.replace("|", r"\|").replace("\n", "↵").strip() for text in texts)
+    return " ".join(f"`` {span} ``" if "`" in span else f"`{span}`" for span in spans)
+
+
+def table():
+    rows = [["Dialect", "Aliases", "Syntax", "A call", "Calls a turn", "Reasoning"], ["---"] * 6]
+    for dialect in DIALECTS:
+        example = dialect.render([{"name": "f", "arguments": {"k": "v"}}])
+        reasoning = code(dialect.reasoning.open, dialect.reasoning.close) if dialect.reasoning else ""
+        syntax = type(dialect.form.syntax).__name__
+        calls = "one" if dialect.max_calls else "many"
+        rows.append([code(dialect.name), code(*dialect.aliases), syntax, code(example), calls, reasoning])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def test_the_table_follows_the_declarations():
+    assert TABLE.search(PAGE.read_text(encoding="utf-8"))[0] == table()
+
+
+def test_the_examples_run(monkeypatch):
+    monkeypatch.setattr(catalog, "_BY_NAME", dict(catalog._BY_NAME))
+    examples = re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text(encoding="utf-8"))
+    assert examples
+    for example in examples:
+        exec(example, {})
+
+
+if __name__ == "__main__":
+    PAGE.write_text(TABLE.sub(lambda _: table(), PAGE.read_text(encoding="utf-8")), encoding="utf-8")
