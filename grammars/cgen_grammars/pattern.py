@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterable
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
@@ -69,8 +68,7 @@ def to_python(pattern: str) -> str:
         after_set = is_set
     translated = "".join(pieces)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            _parser.parse(translated)
+        _parser.parse(translated)
     except (OverflowError, RecursionError) as error:
         raise re.error("the pattern is too large") from error
     return translated

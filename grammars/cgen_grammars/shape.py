@@ -4,7 +4,6 @@ A shape never forbids a valid value, except that it closes objects which declare
 """
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -14,7 +13,7 @@ from typing import Any
 from cgen_grammars.errors import RequestError
 from cgen_grammars.formats import FORMATS
 from cgen_grammars.normalize import TYPES
-from cgen_grammars.validate import is_integer
+from cgen_grammars.validate import is_integer, matches, meets
 
 _MAX_BRANCHES = 256  # of unions multiplied together; a union past this is left to the check
 _MAX_SHAPES = 30_000
@@ -98,6 +97,8 @@ def build_shape(document: Clause, validator: Any, owner: str, close_objects: boo
             shape.options = [option for branch in builder.branches(schemas, ()) for option in builder.options(branch)]
     except RecursionError as error:
         raise RequestError(f"{owner}: the schema's references are chained too deeply") from error
+    except TimeoutError as error:
+        raise RequestError(f"{owner}: a 'pattern' or '$ref' takes too long to check") from error
     _prune([shape for shape, _ in builder.queue])
     return root
 
@@ -160,8 +161,8 @@ class _Builder:
         if listed := [[value] for value in _values(branch, "const")] + _values(branch, "enum"):
             values = [value for value in listed[0] if type_of(value) in types]
             if len(listed) > 1 or any(clause.keys() - {"type", "enum", "const"} for clause in branch):
-                checks = [self.validator.evolve(schema=_without(clause, listed[0])) for clause in branch]
-                values = [value for value in values if all(check.is_valid(value) for check in checks)]
+                clauses = [_without(clause, listed[0]) for clause in branch]
+                values = [value for value in values if meets(self.validator, clauses, value)]
             yield from (_constant(value, "number" in types) for value in values)
             return
         if "string" in types:
@@ -205,8 +206,7 @@ class _Builder:
         if names := _values(branch, "propertyNames"):
             key_options = [o for b in self.branches([*names, _STRING], ()) for o in self.options(b)]
             keys += [str(o.value) for o in key_options if isinstance(o, Constant) and not is_closed]
-            checks = [self.validator.evolve(schema=name) for name in names]
-            keys = [key for key in keys if all(check.is_valid(key) for check in checks)]
+            keys = [key for key in keys if meets(self.validator, names, key)]
 
         others = []
         for text in (option for option in key_options if isinstance(option, Text)):
@@ -250,7 +250,7 @@ def _without(clause: Clause, listed: list[Any]) -> Clause:
 
 
 def _key_schemas(clause: Clause, key: str) -> list[Any]:
-    schemas = [schema for pattern, schema in clause.get("patternProperties", {}).items() if re.search(pattern, key)]
+    schemas = [schema for pattern, schema in clause.get("patternProperties", {}).items() if matches(pattern, key)]
     if key in clause.get("properties", ()):
         schemas.append(clause["properties"][key])
     return schemas or [clause.get("additionalProperties", True)]

@@ -1,8 +1,11 @@
 """The check that every finished call passes: jsonschema, with exact numbers and strict JSON."""
 
+import contextlib
+import contextvars
 import json
 import math
 import re
+import time
 from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
@@ -16,8 +19,24 @@ from referencing import Registry
 from cgen_grammars.formats import FORMATS
 from cgen_grammars.pattern import to_python
 
-_PATTERN_SECONDS = 1.0  # a pattern that backtracks without end must not hold up the engine
+# A pattern that backtracks, or references that fan out, can take exponential time and would hold up the engine.
+_MAX_SECONDS = 2.0
+_deadline: contextvars.ContextVar[float] = contextvars.ContextVar("deadline")
 _MAX_EXPONENT = 400
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """Validators run only inside this, and raise TimeoutError when it runs out."""
+    token = _deadline.set(time.thread_time() + _MAX_SECONDS)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def matches(pattern: str, text: str) -> bool:
+    return regex.search(pattern, text, timeout=_MAX_SECONDS) is not None
 
 
 def is_integer(value: Any) -> bool:
@@ -30,8 +49,14 @@ def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Iterator
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
-    if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
+    if isinstance(value, str) and not matches(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _reference(validator: Any, uri: str, value: Any, schema: Any) -> Any:
+    if time.thread_time() > _deadline.get():
+        raise TimeoutError
+    return Draft202012Validator.VALIDATORS["$ref"](validator, uri, value, schema)
 
 
 def _format(validator: Any, name: str, value: Any, schema: Any) -> Iterator[ValidationError]:
@@ -46,13 +71,19 @@ def _format(validator: Any, name: str, value: Any, schema: Any) -> Iterator[Vali
 
 _Validator = validators.extend(
     Draft202012Validator,
-    {"multipleOf": _multiple_of, "pattern": _pattern, "format": _format},
+    {"multipleOf": _multiple_of, "pattern": _pattern, "format": _format, "$ref": _reference},
     type_checker=Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: is_integer(value)),
 )
 
 
 def build_validator(document: dict[str, Any]) -> Any:
     return _Validator(document, registry=Registry())  # an empty registry retrieves nothing
+
+
+@_time_limit()
+def meets(validator: Any, schemas: list[Any], value: Any) -> bool:
+    """Whether the value meets these parts of the validator's document."""
+    return all(validator.evolve(schema=schema).is_valid(value) for schema in schemas)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -79,6 +110,7 @@ def load(text: str) -> Any:
     return json.loads(text, parse_float=_exact, parse_constant=_exact, object_pairs_hook=_unique_keys)
 
 
+@_time_limit()
 def find_fault(validator: Any, text: str) -> str | None:
     """Why this JSON text is invalid, or None if it is valid."""
     try:
@@ -92,7 +124,7 @@ def find_fault(validator: Any, text: str) -> str | None:
     except RecursionError:
         return "the value is nested too deeply to check"
     except TimeoutError:
-        return "fails 'pattern': the match takes too long"
+        return "a 'pattern' or '$ref' takes too long to check"
     if error is None:
         return None
     message = re.sub(r"Decimal\('([^']*)'\)", r"\1", error.message)

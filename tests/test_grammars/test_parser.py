@@ -2,6 +2,7 @@ import ast
 import json
 import random
 import time
+import timeit
 
 import pytest
 
@@ -131,9 +132,12 @@ def test_time_is_linear_in_the_text(name):
     def seconds(size):
         call = dialect.render([{"name": "weather", "arguments": {"city": "a <b> " * size}}], [WEATHER])
         text = " " * (4 * size) + call + " <a" * size
-        start = time.process_time()
-        events = read(dialect, TURN, [text[at : at + 8] for at in range(0, len(text), 8)])
-        assert "call_end" in [event[0] for event in events]
-        return time.process_time() - start
+        chunks = [text[at : at + 8] for at in range(0, len(text), 8)]
+
+        def parse():
+            parser = Parser(dialect, TURN)
+            assert sum(event.kind == "call_end" for chunk in chunks for event in parser.feed(chunk)) == 1
+
+        return min(timeit.repeat(parse, timer=time.thread_time, number=1, repeat=2))  # with no garbage collection
 
     assert seconds(16_000) < 30 * seconds(2_000)  # 8 if linear, 64 if quadratic

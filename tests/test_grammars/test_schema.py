@@ -128,6 +128,15 @@ def test_a_number_that_rounds_onto_its_bound_is_refused():
     assert "exclusiveMaximum" in HERMES.parse(text, tools).errors[0]
 
 
+def test_a_check_that_would_never_end_fails_the_call(monkeypatch):
+    monkeypatch.setattr("cgen_grammars.validate._MAX_SECONDS", 0.05)
+    doubling = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(40)} | {"40": {}}
+    for schema in ({"$ref": "#/$defs/0"}, {"pattern": "^(a|aa)+$"}):
+        tools = [tool({"v": schema}, **{"$defs": doubling})]
+        text = HERMES.render([{"name": "f", "arguments": {"v": "a" * 80 + "b"}}])
+        assert "too long" in HERMES.parse(text, tools).errors[0]
+
+
 def test_declared_objects_are_closed_by_the_mask_only():
     text = HERMES.render([{"name": "weather", "arguments": {"city": "Cork", "mood": 1}}])
     assert not HERMES.accepts(text, [WEATHER]) and HERMES.parse(text, [WEATHER]).tool_calls
