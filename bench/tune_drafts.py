@@ -1,0 +1,110 @@
+"""Fit the starting weights of the drafts' odds to a model's real replies, and count the passes that they save."""
+
+import argparse
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import cgen
+from bench import workload
+from cgen.defaults import DEFAULT
+from cgen.draft import Drafter
+from cgen.draft.odds import WEIGHTS_FILE
+from cgen.model import Checkpoint
+from cgen.request import Request
+from cgen.sequence import Pick, Sequence
+from cgen_grammars import Prompter, Vocabulary, prepare_tools
+
+NUM_TUNING = 20  # of each BFCL split; the other benchmarks skip them
+NOTE = "The ferry leaves at dawn, so pack the tent tonight, fill both flasks and leave the spare key with Mrs Okafor."
+PROSE = [
+    "Why is the sky blue?",
+    "Write a short story about a lighthouse.",
+    "Give me five tips for sleeping better.",
+    "Write a Python function that merges two sorted lists.",
+    f"Correct any mistakes, and give the whole text again: {NOTE}",
+]
+ROW_COST = 0.1
+
+
+def record(model: str) -> list[dict[str, Any]]:
+    tasks = workload.from_bfcl(workload.CALL_SPLITS)[: NUM_TUNING * len(workload.CALL_SPLITS)]
+    requests: list[dict[str, Any]] = [{"messages": task.messages, "tools": task.tools} for task in tasks]
+    requests += [{"messages": [{"role": "user", "content": question}], "tools": []} for question in PROSE]
+    with cgen.Engine(model) as engine:
+        replies = engine.batch([request | {"temperature": 0, "max_tokens": 200} for request in requests])
+    return [
+        each | {"tokens": [token.id for token in reply.tokens]} for each, reply in zip(requests, replies, strict=True)
+    ]
+
+
+class Replayer:
+    """Plays recorded replies to a drafter, with no model."""
+
+    def __init__(self, model: str) -> None:
+        checkpoint = Checkpoint(model)
+        tokenizer = checkpoint.load_tokenizer()
+        self.prompter = Prompter(tokenizer)
+        self.stop_ids = checkpoint.stop_ids(tokenizer, self.prompter.detection.dialect.stop_tokens)
+        self.vocabulary = Vocabulary(tokenizer, checkpoint.config.vocab_size, sorted(self.stop_ids))
+
+    def play(self, drafter: Drafter, reply: dict[str, Any]) -> list[int]:
+        """The rows of each pass, not counting the prompt's."""
+        prompt = self.prompter.render(reply["messages"], prepare_tools(reply["tools"]))
+        tokens, passes = [*reply["tokens"], min(self.stop_ids)], []
+        sequence = Sequence(Request(), prompt, self.vocabulary, self.stop_ids, len(tokens), 0)
+        while not sequence.is_finished:
+            drafter.propose([sequence], sequence)
+            drafter.finish(sequence)
+            start = len(sequence.tokens)
+            passes.append(start + len(sequence.draft) - max(sequence.num_cached, sequence.num_prompt))
+            for choice in sequence.choices:
+                if not sequence.is_finished and sequence.tokens[start:] == sequence.draft[: choice.position - start]:
+                    sequence.num_cached = choice.position
+                    sequence.commit(Pick(tokens[len(sequence.picks)], "sampled"))
+        drafter.forget(sequence)
+        return passes
+
+    def fit(self, replies: list[dict[str, Any]], num_epochs: int = 6) -> dict[str, float]:
+        weights: dict[str, float] = {}
+        for epoch in range(num_epochs):
+            drafter = self.drafter(weights)  # a new memory each time, or it would hold the answers
+            drafter.odds.rate = 0.2 / (1 + epoch)
+            for reply in random.Random(epoch).sample(replies, len(replies)):
+                self.play(drafter, reply)
+            weights = drafter.odds.weights
+        return {trait: round(weight, 1) for trait, weight in sorted(weights.items()) if abs(weight) >= 0.1}
+
+    def drafter(self, weights: dict[str, float]) -> Drafter:
+        drafter = Drafter(self.vocabulary, ROW_COST, speculate=True, remember=True)
+        drafter.odds.weights.clear()
+        drafter.odds.weights.update(weights)
+        return drafter
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT)
+    parser.add_argument(
+        "--replies", type=Path, default=Path("bench/runs/replies.json"), help="recorded once, then reused"
+    )
+    options = parser.parse_args()
+    if not options.replies.exists():
+        options.replies.parent.mkdir(parents=True, exist_ok=True)
+        options.replies.write_text(json.dumps(record(options.model)))
+    replies, replayer = json.loads(options.replies.read_bytes()), Replayer(options.model)
+    drafter, held_out = (
+        replayer.drafter(replayer.fit(replies[::2])),
+        [reply for reply in replies[1::2] if reply["tools"]],
+    )
+    passes = [rows for reply in held_out for rows in replayer.play(drafter, reply)]
+    num_tokens = sum(len(reply["tokens"]) for reply in held_out)
+    print(
+        f"Fitted to half, on the other half: {num_tokens / len(passes):.2f} tokens and {sum(passes) / len(passes):.1f} rows a pass"
+    )
+    WEIGHTS_FILE.write_text(json.dumps(replayer.fit(replies), indent=0) + "\n")
+
+
+if __name__ == "__main__":
+    main()

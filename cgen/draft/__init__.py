@@ -1,0 +1,5 @@
+"""Guesses at a sequence's next tokens, which the same pass then checks. They save time and change no token."""
+
+from cgen.draft.drafter import Drafter
+
+__all__ = ["Drafter"]

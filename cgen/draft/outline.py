@@ -1,0 +1,97 @@
+"""The text between the values of a call, learnt by having the dialect render sample calls."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cgen_grammars import Dialect, RequestError, Tool
+
+MAX_KEYS = 32
+_NAME, _KEYS, _TEXT, _NUMBER = "zqname", ("zqka", "zqkb"), "zqtext", 7654321
+_SAMPLES = {"text": _TEXT, "texts": [_TEXT], "numbers": [_NUMBER], "number": _NUMBER, "flag": _NUMBER}
+
+
+@dataclass(frozen=True)
+class Key:
+    name: bytes
+    kind: str  # one of _SAMPLES
+    is_required: bool
+    usual_values: tuple[bytes, ...]  # its default, then its enum
+
+
+@functools.lru_cache(maxsize=256)
+def keys_of(tool: Tool) -> tuple[Key, ...]:
+    properties, required = tool.parameters.get("properties"), tool.parameters.get("required")
+    required = required if isinstance(required, list) else []
+    entries = itertools.islice(properties.items(), MAX_KEYS) if isinstance(properties, dict) else ()
+    return tuple(_key(name, schema if isinstance(schema, dict) else {}, name in required) for name, schema in entries)
+
+
+def _key(name: str, schema: dict[str, Any], is_required: bool) -> Key:
+    items = schema.get("items") if schema.get("type") == "array" else None
+    inner = items if isinstance(items, dict) else schema
+    kind = (
+        "number" if inner.get("type") in ("integer", "number") else "flag" if inner.get("type") == "boolean" else "text"
+    )
+    if schema.get("type") == "array":
+        kind = "numbers" if kind == "number" else "texts"
+    options = inner.get("enum")
+    values = [schema.get("default"), *(options[:MAX_KEYS] if isinstance(options, list) else ())]
+    usual = tuple(
+        str(value).encode(errors="replace") for value in values if type(value) in (str, int, float) and value != ""
+    )
+    return Key(name.encode(errors="replace"), kind, is_required, usual)
+
+
+class Outline:
+    """Each piece is empty where the dialect cannot spell the sample."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._rendered: dict[tuple[tuple[str, ...], ...], list[bytes]] = {}
+
+    def opening(self, name: bytes, first: Key | None) -> bytes:
+        """From the start of the calls to the first value."""
+        return _fill(self._pieces((first.kind,) if first else ())[0], name, first)
+
+    def lead(self, key: Key) -> bytes:
+        """From a key's name to its value."""
+        return key.name + self._pieces((key.kind,))[0].partition(_KEYS[0].encode())[2]
+
+    def to_key(self, current: Key, following: Key) -> bytes:
+        return _fill(self._pieces((current.kind, following.kind))[1], b"", current, following)
+
+    def to_item(self, current: Key) -> bytes:
+        return self._pieces((f"two {current.kind}",))[1]
+
+    def to_call(self, current: Key, name: bytes, first: Key) -> bytes:
+        return _fill(self._pieces((current.kind,), (first.kind,))[1], name, first)
+
+    def closing(self, current: Key) -> bytes:
+        return self._pieces((current.kind,))[1]
+
+    def _pieces(self, *calls: tuple[str, ...]) -> list[bytes]:
+        """The text around the values, for calls given by the kinds of their arguments."""
+        if calls not in self._rendered:
+            samples = [{"name": _NAME, "arguments": dict(zip(_KEYS, _values(kinds), strict=False))} for kinds in calls]
+            try:
+                text = self._dialect.render(samples, ())
+            except RequestError:
+                text = ""
+            self._rendered[calls] = [*re.split(f"{_TEXT}|{_NUMBER}".encode(), text.encode()), b""]
+        return self._rendered[calls]
+
+
+def _values(kinds: tuple[str, ...]) -> Iterator[Any]:
+    for kind in kinds:
+        sample: Any = _SAMPLES[kind.removeprefix("two ")]
+        yield sample * 2 if kind.startswith("two ") else sample
+
+
+def _fill(piece: bytes, name: bytes, *keys: Key | None) -> bytes:
+    for placeholder, key in zip(_KEYS, keys, strict=False):
+        piece = piece.replace(placeholder.encode(), key.name) if key else piece
+    return piece.replace(_NAME.encode(), name)
