@@ -5,6 +5,8 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -19,6 +21,7 @@ from cgen.server.metrics import Metrics
 from cgen.server.wire import END_OF_STREAM, Completion, json_response, stream_event
 from cgen_grammars import Event
 
+T = TypeVar("T")
 CLIENT_LEFT = 499
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -52,11 +55,13 @@ class ChatEndpoint:
                         completion.replies[index] = item
                         self.metrics.count_reply(item)
                     if chat.stream:
-                        await output.write(b"".join(map(stream_event, completion.chunks(index, item))))
+                        events = map(stream_event, completion.chunks(index, item))
+                        await output.write(await _build(partial(b"".join, events), _has_logprobs(item)))
             if chat.stream:
                 await output.end(stream_event(completion.usage_chunk()) if chat.stream_options.include_usage else b"")
             else:
-                await json_response(completion.whole())(scope, receive, send)
+                response = await _build(lambda: json_response(completion.whole()), _has_logprobs(completion.replies[0]))
+                await response(scope, receive, send)
             status = 200
         except (ClientDisconnect, ConnectionError):
             pass
@@ -91,6 +96,15 @@ class _Output:
             await self.end(stream_event(failure.body))
         else:
             await failure.response()(self.scope, self.receive, self.send)
+
+
+def _has_logprobs(item: Event | Reply) -> bool:
+    return isinstance(item, Reply) and bool(item.logprobs)
+
+
+async def _build(make: Callable[[], T], is_large: bool) -> T:
+    """Megabytes of JSON would hold up the event loop; the usual few bytes are not worth a thread."""
+    return await asyncio.to_thread(make) if is_large else make()
 
 
 async def _items(engine: Backend, chat: Chat, receive: Receive) -> AsyncGenerator[tuple[int, Event | Reply], None]:
