@@ -1,9 +1,21 @@
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from cgen.sequence import Choice, Sequence
+
+
+class Size(NamedTuple):
+    """All that the shapes of a pass depend on."""
+
+    num_rows: int
+    num_sequences: int
+    max_query_length: int  # the most rows of one sequence
+    table_length: int
+
+    def holds(self, other: "Size") -> bool:
+        return all(own >= needed for own, needed in zip(self, other, strict=True))
 
 
 @dataclass(frozen=True)
@@ -15,34 +27,54 @@ class Batch:
     query_starts: np.ndarray  # [sequences + 1]
     block_tables: np.ndarray  # [sequences, blocks]
     logit_rows: np.ndarray  # [choices]: the rows whose next token is picked
-    masks: np.ndarray | None  # [choices, ceil(vocabulary / 32)]
 
     @classmethod
     def of(cls, plan: list[tuple[Sequence, int]]) -> Self:
         """`plan` holds each sequence with the number of its pending tokens to feed."""
         tokens: list[int] = []
         positions: list[int] = []
-        starts, logit_rows, masks = [0], [], []
+        starts, logit_rows = [0], []
         tables = np.zeros((len(plan), max(len(sequence.blocks) for sequence, _ in plan)), np.int32)
         for table, (sequence, count) in zip(tables, plan, strict=True):
             for choice in choices_within(sequence, count):
                 logit_rows.append(len(tokens) + choice.position - 1 - sequence.num_cached)
-                masks.append(choice.mask)
             tokens += sequence.pending[:count]
             positions += range(sequence.num_cached, sequence.num_cached + count)
             starts.append(len(tokens))
             table[: len(sequence.blocks)] = [block.index for block in sequence.blocks]
-        some_mask = next((mask for mask in masks if mask is not None), None)
         return cls(
             np.array(tokens, np.int32),
             np.array(positions, np.int32),
             np.array(starts, np.int32),
             tables,
             np.array(logit_rows, np.int32),
-            None
-            if some_mask is None
-            else np.array([np.full_like(some_mask, -1) if mask is None else mask for mask in masks]),
         )
+
+    @classmethod
+    def empty(cls) -> Self:
+        none = np.zeros(0, np.int32)
+        return cls(none, none, np.zeros(1, np.int32), none.reshape(0, 0), none)
+
+    @property
+    def size(self) -> Size:
+        num_sequences, table_length = self.block_tables.shape
+        return Size(len(self.tokens), num_sequences, int(np.diff(self.query_starts).max()), table_length)
+
+    def padded(self, size: Size) -> "Batch":
+        """Spare rows belong to no sequence and spare sequences have no rows, so neither touches the KV cache."""
+        return Batch(
+            _padded(self.tokens, 0, size.num_rows),
+            _padded(self.positions, 0, size.num_rows),
+            _padded(self.query_starts, len(self.tokens), size.num_sequences + 1),
+            _padded(self.block_tables, 0, size.num_sequences, size.table_length),
+            _padded(self.logit_rows, 0, size.num_rows),
+        )
+
+
+def _padded(array: np.ndarray, filler: int, *shape: int) -> np.ndarray:
+    result = np.full(shape, filler, np.int32)
+    result[tuple(map(slice, array.shape))] = array
+    return result
 
 
 def choices_within(sequence: Sequence, count: int) -> list[Choice]:

@@ -4,12 +4,10 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-import numpy as np
-
 from cgen.batch import Batch, choices_within
 from cgen.draft import Drafter
 from cgen.model import Runner
-from cgen.sample import sample
+from cgen.sample import Draw, Outcome, sample
 from cgen.scheduler import Scheduler
 from cgen.sequence import Sequence
 
@@ -28,40 +26,58 @@ class Loop:
     def step(self) -> None:
         """Run one pass. A sequence that finishes or fails says so itself, and stays until it is removed."""
         self.scheduler.admit()
+        proposed = []
         for sequence in self.scheduler.running:
             sequence.draft, sequence.choices = [], []
             if len(sequence.tokens) - sequence.num_cached <= 2 * self.scheduler.chunk:
                 with _failing([sequence]):
                     self.drafter.propose(self.scheduler.running, sequence)
+                    proposed.append(sequence)
         plan = [(sequence, count) for sequence, count in self.scheduler.plan() if not sequence.error]
         with _failing([sequence for sequence, _ in plan]):
-            batch = Batch.of(plan)
-            start = time.perf_counter()
-            logits = self.runner.forward(batch)
-            seconds = time.perf_counter() - start
+            try:
+                batch = Batch.of(plan)
+                with _timing(plan):
+                    hidden = self.runner.read(batch)
+            finally:
+                for sequence in proposed:  # a GPU is still reading while these masks are filled
+                    with _failing([sequence]):
+                        self.drafter.finish(sequence)
+            choices = [(sequence, choice) for sequence, count in plan for choice in choices_within(sequence, count)]
+            draws = [Draw.of(sequence, choice.position - len(sequence.tokens)) for sequence, choice in choices]
+            with _timing(plan):
+                outcomes = iter(self.runner.choose(hidden, [choice.mask for _, choice in choices], draws))
             for sequence, count in plan:
-                own, logits = np.split(logits, [len(choices_within(sequence, count))])
-                sequence.clock.in_model += seconds
+                own = [next(outcomes) for _ in choices_within(sequence, count)]
                 with _failing([sequence]):
                     _advance(sequence, count, own)
                 self.scheduler.publish(sequence)
 
 
-def _advance(sequence: Sequence, count: int, logits: np.ndarray) -> None:
+def _advance(sequence: Sequence, count: int, outcomes: list[Outcome]) -> None:
     """Pick a token at each choice in turn, for as long as the draft guessed the pick before it."""
-    if not len(logits):
+    if not outcomes:
         sequence.num_cached = min(sequence.num_cached + count, len(sequence.tokens) - 1)
         return
     sequence.num_passes += 1
-    start, num_resamples = len(sequence.tokens), sequence.num_resamples
-    for choice, row in zip(sequence.choices, logits, strict=False):
+    start, attempt = len(sequence.tokens), (sequence.attempt, sequence.num_resamples)  # the draws assumed this one
+    for choice, outcome in zip(sequence.choices, outcomes, strict=False):
         is_foreseen = sequence.tokens[start:] == sequence.draft[: choice.position - start]
-        if not is_foreseen or sequence.is_finished or sequence.num_resamples != num_resamples:
+        if not is_foreseen or sequence.is_finished or (sequence.attempt, sequence.num_resamples) != attempt:
             return
         sequence.num_cached = choice.position
-        pick = sample(row, sequence)
+        pick = sample(outcome, sequence)
         is_drafted = sequence.draft[choice.position - start :][:1] == [pick.token]
         sequence.commit(pick._replace(origin="drafted") if is_drafted else pick)
+
+
+@contextlib.contextmanager
+def _timing(plan: list[tuple[Sequence, int]]) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - start
+    for sequence, _ in plan:
+        sequence.clock.in_model += seconds
 
 
 @contextlib.contextmanager

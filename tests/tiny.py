@@ -10,8 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from cgen.batch import Batch
 from cgen.blocks import num_blocks_for
+from cgen.sample import Draw
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GREEDY = Draw(0, 0, 1, 0, (0, 0, 0), needs_logits=True)
 
 
 def tool(name, description="", **properties):
@@ -62,5 +64,6 @@ def edited(source, folder, edit, file="config.json"):
 def logits(runner, tokens):
     rows = np.arange(len(tokens), dtype=np.int32)
     table = np.arange(num_blocks_for(len(tokens)), dtype=np.int32)[None]
-    batch = Batch(np.array(tokens, np.int32), rows, np.array([0, len(tokens)], np.int32), table, rows, None)
-    return torch.from_numpy(runner.forward(batch))
+    batch = Batch(np.array(tokens, np.int32), rows, np.array([0, len(tokens)], np.int32), table, rows)
+    outcomes = runner.choose(runner.read(batch), [None] * len(tokens), [GREEDY] * len(tokens))
+    return torch.from_numpy(np.array([outcome.logits for outcome in outcomes]))

@@ -1,7 +1,10 @@
 """A checkpoint on a device, with its KV cache, compiled and ready."""
 
+from types import ModuleType
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from cgen.batch import Batch
 from cgen.blocks import num_blocks_for
@@ -9,13 +12,14 @@ from cgen.errors import ModelError
 from cgen.limits import Limits
 from cgen.model import memory
 from cgen.model.checkpoint import Checkpoint, Progress
-from cgen.model.fused import check_shape, head_dim, read_decoder
-from cgen.model.runner import Runner
+from cgen.model.fused import Decoder, check_shape, head_dim, read_decoder
+from cgen.model.runner import COMPILING, Runner
 from cgen.model.scheme import stored_scheme
 from cgen.model.weights import Weights
 from cgen_kernels import ops
 
 CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}  # of the memory that the weights leave free
+WORKING_BYTES = {"cpu": 0, "cuda": 2**30}  # kept from the cache, for the self-check, the graphs and a prompt's rows
 
 
 def find_device(name: str) -> torch.device:
@@ -33,12 +37,16 @@ def load_runner(checkpoint: Checkpoint, device_name: str, quantize: bool, limits
     is_fp8 = stored_scheme(checkpoint) is not None or quantize
     num_blocks = _count_blocks(checkpoint, device, is_fp8, limits)
     kernels = ops.backend(device)
+    is_triton = hasattr(kernels, "sample")
+    if is_triton and (refusal := kernels.refusal(device)):
+        raise ModelError(f"device: {refusal}")
     try:
         decoder = read_decoder(Weights(checkpoint, kernels, device, quantize))
         shape = config.num_hidden_layers, config.num_key_value_heads, head_dim(config)
-        runner = Runner(
-            decoder, kernels, kernels.new_cache(num_blocks, *shape, memory.cache_dtype(checkpoint, is_fp8), device)
-        )
+        cache = kernels.new_cache(num_blocks, *shape, memory.cache_dtype(checkpoint, is_fp8), device)
+        if is_triton:
+            return padded_runner(decoder, kernels, cache, limits.max_batch, _max_context(checkpoint, limits))
+        runner = Runner(decoder, kernels, cache)
         _warm_up(runner)
     except (MemoryError, OSError, torch.OutOfMemoryError) as error:
         raise ModelError(
@@ -47,14 +55,30 @@ def load_runner(checkpoint: Checkpoint, device_name: str, quantize: bool, limits
     return runner
 
 
+def padded_runner(decoder: Decoder, kernels: ModuleType, cache: Tensor, max_batch: int, max_context: int) -> Runner:
+    """A runner on the Triton kernels, once they have agreed with the reference on the first layer and the head."""
+    from cgen.model.padded import PaddedRunner  # it imports triton, which only Linux has
+
+    if fault := kernels.self_check(decoder.sublayers[:2], decoder.norm, decoder.head, cache):
+        raise ModelError(
+            f"the GPU kernels failed their self-check on {cache.device}: {fault}; unless the weights are damaged, "
+            'try another version of torch and triton, or use device="cpu"'
+        )
+    return PaddedRunner(decoder, kernels, cache, max_batch, max_context)
+
+
+def _max_context(checkpoint: Checkpoint, limits: Limits) -> int:
+    return min(checkpoint.max_context, limits.max_context or checkpoint.max_context)
+
+
 def _count_blocks(checkpoint: Checkpoint, device: torch.device, is_fp8: bool, limits: Limits) -> int:
     block, weights = memory.block_bytes(checkpoint, is_fp8), memory.weight_bytes(checkpoint, is_fp8)
     if limits.kv_memory and limits.kv_memory < block:
         raise ModelError(
             f"kv_memory: {limits.kv_memory} bytes is too little memory; one block of the cache takes {block}"
         )
-    free = memory.free_bytes(device)
-    context = min(checkpoint.max_context, limits.max_context or checkpoint.max_context)
+    free = max(0, memory.free_bytes(device) - WORKING_BYTES[device.type])
+    context = _max_context(checkpoint, limits)
     most = limits.max_batch * num_blocks_for(context) + num_blocks_for(limits.prefix_cache_tokens)
     count = min(most, int(limits.kv_memory or (free - weights) * CACHE_SHARE[device.type]) // block)
     if count < 1 or weights + count * block > free:
@@ -69,10 +93,10 @@ def _count_blocks(checkpoint: Checkpoint, device: torch.device, is_fp8: bool, li
 def _warm_up(runner: Runner) -> None:
     """Compile the kernels, or load them from disk, so that the first request is as quick as the second."""
     zero = np.zeros(1, np.int32)
-    masks = np.full((1, -(-runner.vocabulary_size // 32)), -1, np.int32)
-    batches = [Batch(zero, zero, np.arange(2, dtype=np.int32), zero[None], rows, masks) for rows in (zero[:0], zero)]
-    with Progress(total=len(batches), desc="Compiling the kernels (slow only the first time)") as progress:
+    mask = np.full(-(-runner.vocabulary_size // 32), -1, np.int32)
+    with Progress(total=2, desc=COMPILING) as progress:
         progress.refresh()
-        for batch in batches:
-            runner.forward(batch)
-            progress.update()
+        hidden = runner.read(Batch(zero, zero, np.arange(2, dtype=np.int32), zero[None], zero))
+        progress.update()
+        runner.choose(hidden, [mask], [])
+        progress.update()

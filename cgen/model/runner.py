@@ -8,37 +8,35 @@ from torch import Tensor
 
 from cgen.batch import Batch
 from cgen.model.fused import Decoder
+from cgen.sample import Draw, Outcome
 from cgen_kernels import ops
 from cgen_kernels.types import Rows
+
+COMPILING = "Compiling the kernels (slow only the first time)"
 
 
 class Runner:
     def __init__(self, decoder: Decoder, kernels: ModuleType, cache: Tensor) -> None:
         self.vocabulary_size, self.num_blocks = decoder.head.num_outputs, len(cache)
-        self.chunk = 256 if cache.device.type == "cpu" else 2048  # the most prompt tokens in one pass
+        self.chunk = 256  # the most prompt tokens in one pass
         self.row_cost = 0.1
         self._decoder, self._kernels, self._cache = decoder, kernels, cache
         # The last MLP feeds nothing but the logits, so only rows that need them go through it.
         self._body, self._tail = ops.stack(kernels, decoder.sublayers[:-1]), ops.stack(kernels, decoder.sublayers[-1:])
 
-    def forward(self, batch: Batch) -> np.ndarray:
-        """Masked logits, fp32 [len(batch.logit_rows), vocabulary]."""
-        decoder, send = self._decoder, self._send
-        angles = batch.positions[:, None].astype(np.float32) * decoder.frequencies
-        rows = Rows(
-            send(batch.positions),
-            send(batch.query_starts),
-            send(batch.block_tables),
-            send(np.cos(angles) * np.float32(decoder.rope_factor)),
-            send(np.sin(angles) * np.float32(decoder.rope_factor)),
-            int(np.diff(batch.query_starts).max()),
-        )
-        x = self._body(self._kernels.embed(send(batch.tokens), decoder.embedding), rows, self._cache)
-        if not len(batch.logit_rows):
-            return np.empty((0, self.vocabulary_size), np.float32)
-        x = self._tail(x.index_select(0, send(batch.logit_rows)), rows, self._cache)
-        masks = None if batch.masks is None else send(batch.masks)
-        return self._kernels.head(x, decoder.head, decoder.norm, masks).cpu().numpy()
+    def read(self, batch: Batch) -> Tensor:
+        """Take the rows through the layers and into the cache. Gives fp32 [len(batch.logit_rows), width]."""
+        return self._read([self._send(array) for array in self._arrays(batch)], batch.size.max_query_length)
+
+    def choose(self, hidden: Tensor, masks: list[np.ndarray | None], draws: list[Draw]) -> list[Outcome]:
+        """An outcome for each row from `read`, under its mask. This runner leaves the draws to the host."""
+        if not masks:
+            return []
+        stacked = None
+        if (some_mask := next((mask for mask in masks if mask is not None), None)) is not None:
+            stacked = self._send(np.array([np.full_like(some_mask, -1) if mask is None else mask for mask in masks]))
+        logits = self._kernels.head(hidden, self._decoder.head, self._decoder.norm, stacked)
+        return [Outcome(row) for row in logits.cpu().numpy()]
 
     def copy_block(self, source: int, target: int) -> None:
         # torch would copy on its own threads, which then spin against the kernels'.
@@ -49,6 +47,17 @@ class Runner:
         """Set the number of threads for passes that the calling thread runs."""
         if hasattr(self._kernels, "use_threads"):
             self._kernels.use_threads(count)
+
+    def _arrays(self, batch: Batch) -> list[np.ndarray]:
+        angles = batch.positions[:, None].astype(np.float32) * self._decoder.frequencies
+        cos, sin = (wave(angles) * np.float32(self._decoder.rope_factor) for wave in (np.cos, np.sin))
+        return [batch.tokens, batch.logit_rows, batch.positions, batch.query_starts, batch.block_tables, cos, sin]
+
+    def _read(self, tensors: list[Tensor], max_query_length: int) -> Tensor:
+        tokens, logit_rows, positions, query_starts, block_tables, cos, sin = tensors
+        rows = Rows(positions, query_starts, block_tables, cos, sin, max_query_length)
+        x = self._body(self._kernels.embed(tokens, self._decoder.embedding), rows, self._cache)
+        return self._tail(x.index_select(0, logit_rows), rows, self._cache) if len(logit_rows) else x[:0]
 
     def _send(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._cache.device)

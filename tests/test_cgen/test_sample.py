@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from cgen.request import Request
-from cgen.sample import sample
+from cgen.sample import Outcome, sample
 
 LOGITS = np.array([2.0, 1.7, -np.inf, 1.0, 0.3, -0.5, 0.1, -3.0], np.float32)
 
@@ -17,7 +17,7 @@ def draw(seed, tokens=(), num_prompt=0, **options):
         request=Request.parse(options, {}), seed=seed, tokens=list(tokens), num_prompt=num_prompt
     )
     vars(sequence).update(picks=[], attempt=0, num_resamples=0)
-    return sample(LOGITS, sequence).token
+    return sample(Outcome(LOGITS), sequence).token
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from cgen.blocks import BlockPool
 from cgen.draft import Drafter
 from cgen.loop import Loop
 from cgen.request import Request
+from cgen.sample import Outcome
 from cgen.scheduler import Scheduler
 from cgen.sequence import Sequence
 from cgen_grammars import Prompt, Vocabulary, catalog
@@ -30,12 +31,15 @@ class Echo:
     def copy_block(self, source, target):
         self.cache[target] = self.cache[source]
 
-    def forward(self, batch):
+    def read(self, batch):
         tables = batch.block_tables.repeat(np.diff(batch.query_starts), axis=0)
         for table, position, token in zip(tables, batch.positions, batch.tokens, strict=True):
             self.cache[table[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
         contexts = [self.cache[tables[row]].ravel()[: batch.positions[row] + 1] for row in batch.logit_rows]
         return np.eye(2, FIRST + 2, FIRST, np.float32)[[successor(context) - FIRST for context in contexts]]
+
+    def choose(self, logits, masks, draws):
+        return [Outcome(row) for row in logits]
 
 
 @pytest.fixture(scope="module")

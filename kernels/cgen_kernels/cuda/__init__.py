@@ -1,7 +1,10 @@
 """The Triton backend. No operation waits for the device or has a shape that depends on a tensor's values."""
 
 from cgen_kernels.cuda.attention import attend
+from cgen_kernels.cuda.card import refusal
+from cgen_kernels.cuda.check import self_check
 from cgen_kernels.cuda.matmul import head, linear, pack
+from cgen_kernels.cuda.sample import sample
 from cgen_kernels.reference import embed, new_cache
 
-__all__ = ["attend", "embed", "head", "linear", "new_cache", "pack"]
+__all__ = ["attend", "embed", "head", "linear", "new_cache", "pack", "refusal", "sample", "self_check"]

@@ -15,3 +15,12 @@ def capability(device: torch.device) -> int:
         return HOPPER
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+def refusal(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this card, if they cannot."""
+    if capability(device) >= AMPERE:
+        return None
+    return (
+        f"{torch.cuda.get_device_name(device)} is too old: use a card with compute capability 8.0 or later, or the CPU"
+    )

@@ -47,9 +47,8 @@ MANY_ROWS_LEAN = Tile(num_channels=64, num_rows=64, num_warps=8, num_stages=3)
 
 def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
     """As `reference.pack`, whose layout the kernel reads."""
-    if card.capability(weight.device) < card.AMPERE:
-        name = torch.cuda.get_device_name(weight.device)
-        raise RuntimeError(f"{name} is too old: use a card with compute capability 8.0 or later, or the CPU")
+    if refusal := card.refusal(weight.device):
+        raise RuntimeError(refusal)
     return reference.pack(weight, _contiguous(scale), _contiguous(bias), gated=gated)
 
 
@@ -59,7 +58,7 @@ def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Ten
 
 
 def head(x: Tensor, matrix: Matrix, norm: Norm, masks: Tensor | None = None) -> Tensor:
-    """As `reference.head`."""
+    """As `reference.head`. `masks` may have spare columns."""
     return _multiply(x, matrix, norm, masks=masks)
 
 

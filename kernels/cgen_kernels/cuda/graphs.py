@@ -1,0 +1,71 @@
+"""Functions as CUDA graphs, and their inputs at fixed addresses."""
+
+import gc
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+ALIGNMENT = 4  # in int32; triton compiles a kernel again for a pointer that is not a multiple of 16 bytes
+_capturing = threading.Lock()  # torch allows one capture at a time in a process
+
+
+def send(array: np.ndarray, target: Tensor) -> None:
+    """Queue a copy without waiting for the device. torch reuses pinned memory only once its copy is done."""
+    source = torch.from_numpy(array)
+    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
+class Inputs:
+    """Device tensors that one copy fills from int32 and fp32 arrays of fixed shapes. They start as `arrays`."""
+
+    def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
+        ends = np.cumsum([-(-array.size // ALIGNMENT) * ALIGNMENT for array in arrays]).tolist()
+        self._places = [slice(start, start + array.size) for start, array in zip([0, *ends], arrays, strict=False)]
+        self._buffer = torch.empty(ends[-1], dtype=torch.int32, device=device)
+        self.tensors = [
+            self._buffer[place].view(torch.from_numpy(array).dtype).view(array.shape)
+            for place, array in zip(self._places, arrays, strict=True)
+        ]
+        self.fill(arrays)
+
+    def fill(self, arrays: Sequence[np.ndarray]) -> None:
+        staged = np.empty(len(self._buffer), np.int32)
+        for place, array in zip(self._places, arrays, strict=True):
+            staged[place] = array.ravel().view(np.int32)
+        send(staged, self._buffer)
+
+
+class Graphs:
+    """Graphs that share their working memory, so a result is valid only until the next replay of any of them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        if device.type == "cuda":
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+            gc.collect()  # a dead graph that was collected during a capture would spoil it
+
+    def capture(self, function: Callable[[], T]) -> Callable[[], T]:
+        """A replay of `function`, for any thread. The caller keeps alive the tensors that the function reads.
+
+        Triton's interpreter has no graphs, and gets the function itself.
+        """
+        if self._device.type != "cuda":
+            return function
+        graph = torch.cuda.CUDAGraph()
+        with _capturing, torch.cuda.device(self._device):
+            function()  # compiles and loads the kernels, which a capture forbids
+            # The default mode would fail the allocations of another engine's thread.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                result = function()
+            graph.replay()  # the first replay uploads the graph
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        return replay
