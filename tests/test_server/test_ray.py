@@ -10,10 +10,9 @@ import psutil
 import pytest
 
 import tiny
-from cgen.ray_serve import build_app, from_config
 from chatting import ENDLESS, HELLO, error_of, post, wait_until
 
-MAX_BATCH = 2
+MAX_BATCH = MAX_QUEUE = 2
 pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")
 
 
@@ -52,7 +51,7 @@ def ray_url(tmp_path_factory):
         )
         try:
             serve.start(http_options={"host": "127.0.0.1", "port": port})
-            limits = {"threads": 1, "max_batch": MAX_BATCH, "max_queue": 2, "kv_memory": 2**29}
+            limits = {"threads": 1, "max_batch": MAX_BATCH, "max_queue": MAX_QUEUE, "kv_memory": 2**29}
             serve.run(from_config({"model": tiny.SMALL, "num_replicas": 2, "allow_unauthenticated": True, **limits}))
             yield f"http://127.0.0.1:{port}"
         finally:
@@ -116,7 +115,7 @@ def test_overload_and_a_killed_replica(ray_url):
 
     with ThreadPoolExecutor(8) as pool:
         readers = [pool.submit(read, stream) for stream in streams]
-        waiting = [pool.submit(post, ray_url, call) for _ in range(3)]  # one more than the queue holds
+        waiting = [pool.submit(post, ray_url, call) for _ in range(MAX_QUEUE + 1)]
         wait_until(lambda: any(answer.done() for answer in waiting))
         ray.kill(replicas()[0])
         has_killed = True
@@ -131,11 +130,10 @@ def test_a_reply_not_yet_begun_survives_its_replica(ray_url):
     import ray
 
     with ThreadPoolExecutor() as pool:
-        answers = [pool.submit(post, ray_url, ENDLESS | {"max_tokens": 40}) for _ in range(MAX_BATCH + 1)]
+        answers = [pool.submit(post, ray_url, ENDLESS | {"max_tokens": 120}) for _ in range(MAX_QUEUE)]
 
         def busy():
             return [actor for actor in replicas() if ray.get(actor.get_num_ongoing_requests.remote())]
 
-        wait_until(busy)
-        ray.kill(busy()[0])
-        assert [answer.result().json()["usage"]["completion_tokens"] for answer in answers] == [40] * len(answers)
+        ray.kill(wait_until(busy)[0])
+        assert [answer.result().json()["usage"]["completion_tokens"] for answer in answers] == [120] * len(answers)
