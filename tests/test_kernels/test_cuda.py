@@ -12,9 +12,10 @@ FOLDER = Path(__file__).parent
 
 
 @pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
-def test_kernels_in_the_interpreter():
+@pytest.mark.parametrize("names", ["interpreter values", "sample engine"])
+def test_in_the_interpreter(names):
     script = "import sys; sys.path.insert(0, 'tests'); import triton_interpreter, pytest; sys.exit(pytest.main())"
-    files = [FOLDER / "test_cuda_interpreter.py", FOLDER / "test_cuda_values.py"]
+    files = [FOLDER / f"test_cuda_{name}.py" for name in names.split()]
     run = subprocess.run(
         [sys.executable, "-c", script, "-q", "--tb=short", "--noconftest", "-p", "no:cacheprovider", *files],
         cwd=FOLDER.parents[1],

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from cgen_kernels import cuda  # noqa: E402
 from cgen_kernels.cuda import card, matmul  # noqa: E402
+from cgen_kernels.cuda.sample import NUM_SETTINGS  # noqa: E402
 from cgen_kernels.types import FP8, Attention, Norm, Rows  # noqa: E402
 
 # The least that a program may use on any card that runs this code: sm_86 and sm_89 have less than sm_80.
@@ -157,3 +158,9 @@ def test_attention(compile_launches, capability, dtype, attention):
     check_products(products, capability, dtype)
     few, many = map(reduced_layouts, products)
     assert few and few == many
+
+
+def test_sample(compile_launches):
+    settings = torch.empty(1, NUM_SETTINGS, dtype=torch.int32)
+    (kernel,) = compile_launches(cuda.sample, torch.empty(1, 128256), settings)
+    assert not re.search(r"\batom\.", kernel.asm["ptx"])  # atomics would add in a changing order

@@ -3,28 +3,23 @@
 The interpreter needs its own process, which test_cuda.py starts.
 """
 
-import sys
 from itertools import accumulate, pairwise
 
 import pytest
 import torch
 
-pytest.importorskip("triton")
-ON_GPU = "triton_interpreter" not in sys.modules
-if ON_GPU and not torch.cuda.is_available():
-    pytest.skip("no GPU: test_cuda.py runs these in the interpreter", allow_module_level=True)
+from triton_device import DEVICE, ON_GPU, needs_gpu
 
-from cgen_kernels import cuda, reference  # noqa: E402
-from cgen_kernels.cuda import card  # noqa: E402
-from cgen_kernels.cuda.quantize import quantize  # noqa: E402
-from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, Attention, Norm, Rows  # noqa: E402
+# isort: split
+from cgen_kernels import cuda, reference
+from cgen_kernels.cuda import card
+from cgen_kernels.cuda.quantize import quantize
+from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, Attention, Norm, Rows
 
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 # Tensor cores add FP8 products in a short format; the interpreter does not.
 TOLERANCE = 1e-3 if ON_GPU else 1e-4
 FP8_VALUES = torch.arange(0x7F, dtype=torch.uint8).view(FP8).float()
-needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 
 def on_gpu(*cases):

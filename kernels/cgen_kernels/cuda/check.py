@@ -41,9 +41,8 @@ def _comparisons(
             yield "attention", *_attend_twice(qkv, sublayer.attention, cache)
     x = _noise(cache.device, min(num_rows, ROW_COUNTS[0]), head.num_inputs)
     logits = matmul.head(x, head, norm)
-    first = reference.pack(
-        *(None if part is None else part[:NUM_TOKENS] for part in (head.data, head.scale, head.bias))
-    )
+    scale, bias = (None if part is None else part[:NUM_TOKENS] for part in (head.scale, head.bias))
+    first = reference.pack(head.data[:NUM_TOKENS], scale, bias)
     yield "the head", logits[:, :NUM_TOKENS], reference.head(x, first, norm)
     tokens = sample(logits, x.new_zeros(len(x), NUM_SETTINGS, dtype=torch.int32))
     yield "sampling", (tokens == logits.argmax(dim=1)).float(), x.new_ones(len(x))

@@ -63,6 +63,7 @@ class Graphs:
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 result = function()
             graph.replay()  # the first replay uploads the graph
+            torch.cuda.synchronize()  # a fault shows now, and the replays may come from another stream
 
         def replay() -> T:
             graph.replay()
