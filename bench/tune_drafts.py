@@ -100,9 +100,8 @@ def main() -> None:
     )
     passes = [rows for reply in held_out for rows in replayer.play(drafter, reply)]
     num_tokens = sum(len(reply["tokens"]) for reply in held_out)
-    print(
-        f"Fitted to half, on the other half: {num_tokens / len(passes):.2f} tokens and {sum(passes) / len(passes):.1f} rows a pass"
-    )
+    tokens, rows = num_tokens / len(passes), sum(passes) / len(passes)
+    print(f"Fitted to half of the replies, a pass over the other half has {tokens:.2f} tokens and {rows:.1f} rows")
     WEIGHTS_FILE.write_text(json.dumps(replayer.fit(replies), indent=0) + "\n")
 
 

@@ -47,7 +47,8 @@ class BlockPool:
 
     def find(self, tokens: list[int]) -> tuple[list[Block], int]:
         """The blocks that hold the longest known prefix, and its length. The last may match only in part."""
-        path, node = [], self._root
+        path: list[Block] = []
+        node = self._root
         for start in range(0, len(tokens), BLOCK_SIZE):
             chunk = tuple(tokens[start : start + BLOCK_SIZE])
             if chunk not in node.children:

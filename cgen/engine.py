@@ -75,6 +75,8 @@ class Engine:
             Loop(runner, scheduler, drafter), num_threads, self.limits.max_batch + self.limits.max_queue
         )
         weakref.finalize(self, self._worker.close)
+        with contextlib.suppress(RequestError):  # builds the mask engine's tables now, unless the context is too short
+            self._prepare([{"role": "user", "content": "Hello"}], [{"name": "greet"}], {"tool_choice": "required"})
         log.info(
             "Loaded %s: dialect %s, context %d, %d threads",
             self.model,
@@ -170,9 +172,11 @@ class Engine:
         )
 
     def _prepare(self, messages: Messages, tools: Tools, options: Mapping[str, Any]) -> Sequence:
-        """All the work before the loop. It runs in the caller's thread, and bad input fails here."""
-        start = time.perf_counter()
-        self._worker.check_room()
+        with self._worker.holding_place():
+            return self._sequence(messages, tools, options, time.perf_counter())
+
+    def _sequence(self, messages: Messages, tools: Tools, options: Mapping[str, Any], start: float) -> Sequence:
+        """All the work before the loop. It runs off the loop's thread, and bad input fails here."""
         request = Request.parse(options, self._defaults)
         if max(request.logit_bias, default=0) >= self._vocabulary.size:
             raise RequestError(f"logit_bias: token ids end at {self._vocabulary.size - 1}")
@@ -203,8 +207,8 @@ class Engine:
         is_streamed: bool,
         partial_calls: bool = False,
     ) -> AsyncGenerator[Event | Reply, None]:
-        self._worker.check_room()
-        sequence = await asyncio.to_thread(self._prepare, messages, tools, options)
+        with self._worker.holding_place():
+            sequence = await asyncio.to_thread(self._sequence, messages, tools, options, time.perf_counter())
         inbox: asyncio.Queue[Event | None] = asyncio.Queue()
         event_loop = asyncio.get_running_loop()
 
@@ -215,7 +219,8 @@ class Engine:
         with self._worker.running(Job(sequence, deliver, _kinds(is_streamed, partial_calls))):
             while event := await inbox.get():
                 yield event
-        yield Reply.of(sequence)
+        is_long = len(sequence.picks) * (1 + sequence.request.top_logprobs) > 500  # a millisecond's work or more
+        yield await asyncio.to_thread(Reply.of, sequence) if is_long else Reply.of(sequence)
 
 
 def _arguments(request: Mapping[str, Any]) -> tuple[Messages, Tools, dict[str, Any]]:

@@ -66,7 +66,8 @@ def _write_weights(checkpoint: Checkpoint, folder: Path) -> None:
             size = 0
         shards[-1].append(name)
         size += stored.size
-    places, num_bytes = {}, 0
+    places: dict[str, str] = {}
+    num_bytes = 0
     with Progress(total=len(checkpoint.tensors), desc="Quantizing", unit="tensor") as progress:
         for number, names in enumerate(shards, start=1):
             file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"

@@ -54,16 +54,19 @@ class Worker:
     def is_closed(self) -> bool:
         return self._closing_time is not None
 
-    def check_room(self) -> None:
-        if self.is_closed:
-            raise ClosedError("the engine is closed")
-        if self._num_jobs >= self._max_jobs:
-            raise BusyError(f"the engine is full with {self._max_jobs} requests; try again later, or raise max_queue")
+    @contextlib.contextmanager
+    def holding_place(self) -> Iterator[None]:
+        """Count a request against the limit while it is prepared, so that a flood is refused before it costs work."""
+        with self._changed:
+            self._take_place()
+        try:
+            yield
+        finally:
+            self._leave_place()
 
     def submit(self, job: Job) -> None:
         with self._changed:
-            self.check_room()
-            self._num_jobs += 1
+            self._take_place()
             self._arrivals.append(job)
             self._changed.notify()
 
@@ -84,19 +87,36 @@ class Worker:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _leave_place(self) -> None:
+        with self._changed:
+            self._num_jobs -= 1
+
+    def _take_place(self) -> None:
+        if self.is_closed:
+            raise ClosedError("the engine is closed")
+        if self._num_jobs >= self._max_jobs:
+            raise BusyError(f"the engine is full with {self._max_jobs} requests; try again later, or raise max_queue")
+        self._num_jobs += 1
+
     def _run(self, loop: Loop, num_threads: int) -> None:
-        loop.runner.use_threads(num_threads)
         jobs: list[Job] = []
-        while (arrivals := self._wait(is_idle=not jobs)) or jobs:
-            for job in arrivals:
-                loop.add(job.sequence)
-            if jobs := [job for job in jobs + arrivals if self._report(job, loop)]:
-                try:
+        try:
+            loop.runner.use_threads(num_threads)
+            while (arrivals := self._wait(is_idle=not jobs)) or jobs:
+                jobs += arrivals
+                for job in arrivals:
+                    loop.add(job.sequence)
+                for job in jobs.copy():
+                    if not self._report(job, loop):
+                        jobs.remove(job)
+                if jobs:
                     loop.step()
-                except Exception as error:  # a fault of ours must not leave callers waiting
-                    log.exception("A step failed")
-                    for job in jobs:
-                        job.sequence.error = error
+        except Exception as error:  # a request's own errors never reach here, so the loop's state is in doubt
+            log.exception("The generation loop failed")
+            self.close()
+            for job in jobs + self._arrivals:
+                job.sequence.error = ClosedError(f"the engine has stopped after an internal error: {error!r}")
+                job.deliver(None)
 
     def _wait(self, is_idle: bool) -> list[Job]:
         with self._changed:
@@ -123,7 +143,6 @@ class Worker:
             return True
         sequence.clock.end = now
         loop.remove(sequence)
-        with self._changed:
-            self._num_jobs -= 1
+        self._leave_place()
         job.deliver(None)
         return False

@@ -38,7 +38,8 @@ class Progress(tqdm):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options.pop("name", None)
-        super().__init__(*arguments, **options | {"disable": None, "leave": False, "delay": 0.5})
+        options.update(disable=None, leave=False, delay=0.5)
+        super().__init__(*arguments, **options)
 
 
 class Checkpoint:

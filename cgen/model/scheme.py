@@ -43,8 +43,8 @@ def stored_scheme(checkpoint: Checkpoint) -> Callable[[str], bool] | None:
         return _read_scheme(settings)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(
-            f"{checkpoint.name}: unsupported quantization: {' '.join(str(error).split())}. cgen reads compressed-tensors "
-            "FP8-Dynamic; give it the unquantized model, which it quantizes as it loads"
+            f"{checkpoint.name}: unsupported quantization: {' '.join(str(error).split())}. cgen reads "
+            "compressed-tensors FP8-Dynamic; give it the unquantized model, which it quantizes as it loads"
         ) from error
 
 

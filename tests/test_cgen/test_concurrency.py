@@ -83,6 +83,14 @@ def test_one_failure_touches_no_other_request(engine, monkeypatch):
     assert list(healthy)[-1].usage.completion_tokens == 60
 
 
+def test_a_fault_in_the_loop_leaves_no_caller_waiting(tiny_folder, monkeypatch):
+    engine = cgen.Engine(tiny_folder)
+    monkeypatch.setattr(cgen.loop.Loop, "add", lambda *_: 1 / 0)
+    with pytest.raises(cgen.ClosedError, match="internal error"):
+        engine.generate(ask("Hi"))
+    assert engine.is_closed
+
+
 def test_a_batch_may_exceed_the_queue_and_names_a_bad_request(tiny_folder):
     with cgen.Engine(tiny_folder, max_batch=2, max_queue=0) as engine:
         requests = [{"messages": ask("Hi"), "max_tokens": count, **ENDLESS} for count in (9, 1, 5, 2, 7)]

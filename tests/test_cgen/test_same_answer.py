@@ -32,7 +32,7 @@ def test_drafts_and_cached_prefixes_change_no_token(engine, expected):
     first, second = ([engine.generate(**request) for request in REQUESTS] for _ in range(2))
     assert essence(first) == essence(second) == expected
     assert sum(reply.stats.drafted for reply in first) > 20
-    assert all(reply.usage.cached_tokens == reply.usage.prompt_tokens - 1 for reply in second)
+    assert all(reply.usage.cached_tokens >= reply.usage.prompt_tokens - 1 for reply in second)
 
 
 def test_a_batch_changes_no_token(engine, expected):

@@ -2,12 +2,17 @@ import os
 import platform
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import llvmlite.binding as llvm
+import numba
+import numpy as np
 import pytest
 import torch
 
-from cgen_kernels import cpu, reference
-from cgen_kernels.types import BLOCK_SIZE, FP8, Attention, Norm, Rows
+from cgen_kernels import cpu, ops, reference
+from cgen_kernels.cpu.tile import multiply_strip
+from cgen_kernels.types import BLOCK_SIZE, FP8, Attention, Norm, Rows, Sublayer
 
 DTYPES = [FP8, torch.bfloat16, torch.float16, torch.float32]
 
@@ -119,6 +124,56 @@ def test_attention_matches_the_reference_however_it_is_cut(
     assert error(whole, attend_in_passes(reference, sequences, attention, dtype, [200, 1, 70])) < limit
     for sizes in ([1, 1, 9], [101, 1, 1]):
         assert torch.equal(attend_in_passes(cpu, sequences, attention, dtype, sizes), whole)
+
+
+def test_a_fused_stack_equals_its_separate_operations_on_any_number_of_threads():
+    def sublayer(attention):
+        expand = both(256, 64, FP8, bias=True, gated=not attention)[0]
+        return Sublayer(Norm(torch.randn(64), 1e-5), expand, attention, both(64, 128, FP8)[0])
+
+    sublayers = [sublayer(attention) for layer in range(2) for attention in (Attention(layer, 4, 2, 32), None)]
+    assert cpu.can_fuse(sublayers)
+    x, angles = torch.randn(40, 64), torch.randn(40, 16)
+    places = torch.arange(40).int(), torch.tensor([0, 40]).int(), torch.tensor([[1, 0]]).int()
+    rows, results = Rows(*places, angles.cos(), angles.sin(), 40), []
+    for kernels, num_threads in [(SimpleNamespace(linear=cpu.linear, attend=cpu.attend), 1), (cpu, 1), (cpu, 64)]:
+        cpu.use_threads(num_threads)
+        cache = cpu.new_cache(2, 2, 2, 32, torch.bfloat16, x.device)
+        results.append(ops.stack(kernels, sublayers)(x.clone(), rows, cache))
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(results[0], results[2])
+
+
+def test_a_second_process_finds_the_compiled_code_on_disk():
+    program = """
+import torch
+from cgen_kernels import cpu
+cpu.linear(torch.ones(1, 32), cpu.pack(torch.ones(64, 32)))
+stats = cpu.matmul._linear.stats
+assert stats.cache_hits and not stats.cache_misses
+"""
+    cpu.linear(torch.ones(1, 32), cpu.pack(torch.ones(64, 32)))
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.skipif(cpu.NAME != "AVX2", reason="runs within the next test")
+@pytest.mark.parametrize(
+    ("triple", "instructions"), [("aarch64-linux-gnu", ("fcvtl", "fmla")), ("x86_64-linux-gnu", ("vcvtph2ps", "ymm"))]
+)
+def test_the_generic_tile_compiles_to_vector_instructions(triple, instructions):
+    @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    def tile(out, x, weights, count):
+        multiply_strip(out, 0, 64, x, 0, 192, weights, 0, 0, count, count, False)
+
+    floats, codes = (numba.typeof(np.empty(1, dtype)) for dtype in (np.float32, np.uint8))
+    tile.compile((floats, floats, codes, numba.int64))
+    module = llvm.parse_assembly(tile.inspect_llvm(tile.signatures[0]))
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu="haswell" if "x86" in triple else "generic")
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    assembly = machine.emit_assembly(module)
+    assert all(instruction in assembly for instruction in instructions)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or cpu.NAME == "AVX2", reason="this run is on the generic path")

@@ -40,7 +40,7 @@ VECTOR = VectorType()
 def operation(result: types.Type, *parameters: types.Type | None) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(builder, *values)` into a function for numba code.
 
-    A parameter given as None takes an array and arrives as a pointer to its data; a number given for a vector is spread.
+    A parameter given as None takes an array, and arrives as a Pointer. A number given for a vector is spread.
     """
 
     def decorate(emit: Callable[..., Any]) -> Any:

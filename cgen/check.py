@@ -1,0 +1,39 @@
+"""How a model would run, from its small files alone."""
+
+from collections.abc import Iterator
+
+from cgen.model import memory
+from cgen.model.checkpoint import Checkpoint
+from cgen.model.fused import check_shape
+from cgen.model.load import find_device
+from cgen.model.scheme import stored_scheme
+from cgen_grammars import Constraint, Prompter, Tool, Turn, Vocabulary, catalog, unmasked_keywords
+from cgen_kernels import ops, reference
+from cgen_kernels.types import BLOCK_SIZE
+
+
+def check(model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None) -> Iterator[str]:
+    """The lines of a report. What would stop the model or the tools from running is raised where it is found."""
+    checkpoint, device = Checkpoint(model), find_device("auto")
+    yield f"Model:    {model} ({checkpoint.config.model_type}, context {checkpoint.max_context:,})"
+    detection = Prompter(checkpoint.load_tokenizer(), None, catalog.find(dialect) if dialect else None).detection
+    yield f"Dialect:  {detection.dialect.name}: {detection.reason}"
+
+    check_shape(checkpoint)
+    source = "as stored" if stored_scheme(checkpoint) else f"quantized from {memory.own_dtype(checkpoint)} as it loads"
+    yield f"FP8:      per-channel weights and dynamic per-token activations, {source}"
+    kernels = ops.backend(device)
+    name = (
+        "plain torch (slow)" if kernels is reference else f"numba, {kernels.NAME}" if device.type == "cpu" else "Triton"
+    )
+    yield f"Kernels:  {name}, on {device}"
+    sizes = memory.weight_bytes(checkpoint, True), memory.block_bytes(checkpoint, True) / BLOCK_SIZE * 1000
+    weights, cache, free = map(memory.describe_bytes, (*sizes, memory.free_bytes(device)))
+    yield f"Memory:   {weights} of weights, and {cache} for each 1,000 tokens of context; {free} is free"
+
+    if tools:
+        Constraint(Vocabulary.of_bytes(), detection.dialect, Turn(tools))
+        unmasked = {tool.name: keywords for tool in tools if (keywords := unmasked_keywords(tool))}
+        yield f"Tools:    {len(tools)}, of which {len(unmasked)} have keywords that are checked after generation, not masked"
+        for tool_name, keywords in unmasked.items():
+            yield f"          {tool_name}: {', '.join(keywords)}"
