@@ -1,10 +1,12 @@
 """The GPU benchmark: Llama-3.1-8B's shape with random weights. It needs no network and no model."""
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +49,8 @@ EFFORTS = {
 }
 
 
-def measure(shape: str, device: torch.device) -> dict[str, Any]:
+def measure(shape: str, device: torch.device) -> Iterator[dict[str, Any]]:
+    """The results in parts, so that a late failure does not lose the early ones."""
     config, effort = gpu_model.config(shape), EFFORTS[shape]
     bandwidth = gpu_matmul.bandwidth(device, effort.copy_bytes, effort.repeats)
     decoder = gpu_model.decoder(config, device)
@@ -62,7 +65,7 @@ def measure(shape: str, device: torch.device) -> dict[str, Any]:
     bytes_read = _weight_bytes(decoder) + cache[0].nbytes // BLOCK_SIZE * mean_context
     recording = json.loads(RECORDING.read_text())
     replies = [{"passes": reply["passes"][: effort.max_passes]} for reply in recording["replies"][: effort.max_passes]]
-    return {
+    yield {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter",
         "shape": shape,
         "versions": {"torch": torch.__version__, "triton": triton.__version__},
@@ -71,17 +74,23 @@ def measure(shape: str, device: torch.device) -> dict[str, Any]:
         "bandwidth_bytes_per_second": bandwidth,
         "bandwidth_share": bytes_read / token_seconds / bandwidth,
         "plain_tokens_per_second": 1 / token_seconds,
-        "tool_call_tokens_per_second": gpu_step.replay(runner, vocabulary, replies),
         "prompt_tokens": effort.long_prompt,
         "prompt_seconds": prompt_seconds,
-        "matmuls": gpu_matmul.compare(decoder, effort.row_counts, effort.repeats),
     }
+    yield {"tool_call_tokens_per_second": gpu_step.replay(runner, vocabulary, replies)}
+    yield {"matmuls": gpu_matmul.compare(decoder, effort.row_counts, effort.repeats)}
 
 
 def _weight_bytes(decoder: Decoder) -> int:
     return decoder.head.data.nbytes + sum(
         each.expand.data.nbytes + each.project.data.nbytes for each in decoder.sublayers
     )
+
+
+def _peers(shape: str, device: torch.device, deadline: float) -> Iterator[dict[str, Any]]:
+    torch.cuda.empty_cache()
+    for mode in ["eager", "compiled"]:
+        yield {f"transformers_{mode}_tokens_per_second": _peer(shape, device, mode, deadline - time.monotonic())}
 
 
 def _peer(shape: str, device: torch.device, mode: str, timeout: float) -> float | str:
@@ -113,17 +122,11 @@ def main(arguments: list[str] | None = None) -> None:
     if options.out.resolve() == RESULTS.resolve() and (device.type, options.shape) != ("cuda", "8b"):
         parser.error(f"only the 8b shape on a GPU may write {RESULTS.name}; give --out")
 
-    def save() -> None:
-        options.out.parent.mkdir(parents=True, exist_ok=True)
+    results: dict[str, Any] = {}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for part in itertools.chain(measure(options.shape, device), _peers(options.shape, device, deadline)):
+        results |= part
         options.out.write_text(json.dumps(results, indent=1) + "\n")
-
-    results = measure(options.shape, device)
-    save()
-    torch.cuda.empty_cache()
-    for mode in ["eager", "compiled"]:
-        speed = _peer(options.shape, device, mode, deadline - time.monotonic())
-        results[f"transformers_{mode}_tokens_per_second"] = speed
-        save()
     print(options.out.read_text())
 
 

@@ -159,6 +159,7 @@ def test_running_out_of_memory_in_a_pass_is_explained(model, monkeypatch):
 
 
 @pytest.mark.skipif(ON_GPU, reason="make gpu-bench runs it at full size")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="on a CPU, older torch._scaled_mm takes no scale per row")
 def test_the_benchmark_runs_at_a_tiny_size(tmp_path):
     with pytest.raises(SystemExit):
         gpu.main(["--shape", "tiny"])  # it must not pass for a real result

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cgen_kernels import reference
 from cgen_kernels.cuda import attention, matmul
-from cgen_kernels.cuda.sample import NUM_SETTINGS, sample
+from cgen_kernels.cuda.sample import encode_settings, sample
 from cgen_kernels.types import BLOCK_SIZE, Attention, Matrix, Norm, Rows, Sublayer
 
 TOLERANCE = 0.03  # finds wrong code, not rounding; the application may have let torch multiply in tf32
@@ -39,13 +39,15 @@ def _comparisons(
         if sublayer.attention:
             qkv = _noise(cache.device, num_rows, sublayer.expand.num_outputs)
             yield "attention", *_attend_twice(qkv, sublayer.attention, cache)
-    x = _noise(cache.device, min(num_rows, ROW_COUNTS[0]), head.num_inputs)
+    x = _noise(cache.device, 2, head.num_inputs)
     logits = matmul.head(x, head, norm)
     scale, bias = (None if part is None else part[:NUM_TOKENS] for part in (head.scale, head.bias))
     first = reference.pack(head.data[:NUM_TOKENS], scale, bias)
     yield "the head", logits[:, :NUM_TOKENS], reference.head(x, first, norm)
-    tokens = sample(logits, x.new_zeros(len(x), NUM_SETTINGS, dtype=torch.int32))
-    yield "sampling", (tokens == logits.argmax(dim=1)).float(), x.new_ones(len(x))
+    # Greedy, and a draw whose top_p keeps only the best.
+    settings = [encode_settings(temperature, top_p=0, min_p=0, top_k=0, key=0).tolist() for temperature in (0, 1)]
+    tokens = sample(logits, x.new_tensor(settings, dtype=torch.int32))
+    yield "sampling", ((tokens >= 0) & (logits[:, tokens].diagonal() == logits.amax(dim=1))).float(), x.new_ones(2)
 
 
 def _attend_twice(qkv: Tensor, settings: Attention, like: Tensor) -> tuple[Tensor, Tensor]:
