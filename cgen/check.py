@@ -34,6 +34,6 @@ def check(model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None) 
     if tools:
         Constraint(Vocabulary.of_bytes(), detection.dialect, Turn(tools))
         unmasked = {tool.name: keywords for tool in tools if (keywords := unmasked_keywords(tool))}
-        yield f"Tools:    {len(tools)}, of which {len(unmasked)} have keywords that are checked after generation, not masked"
+        yield f"Tools:    {len(tools)}, of which {len(unmasked)} have keywords that are checked after generation"
         for tool_name, keywords in unmasked.items():
             yield f"          {tool_name}: {', '.join(keywords)}"

@@ -1,23 +1,25 @@
 """Every word that cgen itself puts in a prompt. Each one costs prompt time, so they are few."""
 
 # Follows the user's system message. {tools} is a JSON array, {example} a call as the dialect writes it.
+# Small models are touchy about these words: after a change, run `bench.calls` with `irrelevance`.
 TOOL_PROMPT = """\
-You can call these functions:
+Given a question and some functions, make the calls that answer it. {rule}
+
+You have these tools:
 <tools>{tools}</tools>
 
-Write function calls in exactly this format:
-{example}
-{rule}"""
+Keep strictly to this format, with arguments of the right types:
+{example}"""
 EXAMPLE_CALL = {"name": "function_name", "arguments": {"argument_name": "value"}}
 RULES = {  # by tool_choice
-    "auto": "Call a function when one fits the request. If none does, or you have the results, answer in plain text.",
+    "auto": "When none of them can be used, or a required parameter is lacking, point that out and refuse.",
     "required": "Reply with function calls only.",
 }
 
 # Where the template has no turn for results, a run of them becomes one user message.
-RESULT = "<tool_response>\n{content}\n</tool_response>"  # {name} is the tool's
+RESULT = "Result of {name}: {content}"  # a small model echoes results that stand in tags
 RESULT_SEPARATOR = "\n"
-RESULTS_MESSAGE = "{results}"
+RESULTS_MESSAGE = "{results}\n\nIf that is enough, now answer me in full sentences."
 
 ANSWER_PROMPT = "Write your answer as JSON that follows this schema:\n{schema}"
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from cgen_kernels import cpu, ops, reference
-from cgen_kernels.cpu.tile import multiply_strip
+from cgen_kernels.cpu.tile import multiply_panel
 from cgen_kernels.types import BLOCK_SIZE, FP8, Attention, Norm, Rows, Sublayer
 
 DTYPES = [FP8, torch.bfloat16, torch.float16, torch.float32]
@@ -163,7 +163,7 @@ assert stats.cache_hits and not stats.cache_misses
 def test_the_generic_tile_compiles_to_vector_instructions(triple, instructions):
     @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
     def tile(out, x, weights, count):
-        multiply_strip(out, 0, 64, x, 0, 192, weights, 0, 0, count, count, False)
+        multiply_panel(out, 0, 64, x, 0, 192, weights, 0, 0, count, count, False)
 
     floats, codes = (numba.typeof(np.empty(1, dtype)) for dtype in (np.float32, np.uint8))
     tile.compile((floats, floats, codes, numba.int64))

@@ -14,7 +14,7 @@ from torch import Tensor
 from cgen_kernels.cpu.memory import address, allocate, array_at, operand_type
 from cgen_kernels.cpu.rope import read_head, rotate, write_head
 from cgen_kernels.cpu.target import kernel, routine
-from cgen_kernels.cpu.team import claim, launch
+from cgen_kernels.cpu.team import claim, join, launch
 from cgen_kernels.cpu.tile import CHUNK, MAX_ROWS, PANEL, multiply_panel
 from cgen_kernels.cpu.vector import LANES, exp, full, keep_lanes, lane_max, lane_sum, load, maximum, store
 from cgen_kernels.types import BLOCK_SIZE, Attention, Rows
@@ -80,17 +80,15 @@ def _attend(
     cache: np.ndarray,
     operand: np.ndarray,
 ) -> None:
-    for _ in numba.prange(num_threads):
-        run_attention(
-            num_threads, progress, 0, jobs[0], qkv, out, positions, query_starts, tables, cos, sin, cache, operand
-        )
+    for thread in numba.prange(num_threads):
+        member = join(thread, num_threads)
+        run_attention(progress, member, jobs[0], qkv, out, positions, query_starts, tables, cos, sin, cache, operand)
 
 
 @routine
 def run_attention(
-    num_threads: int,
     progress: np.ndarray,
-    phase: int,
+    member: np.ndarray,
     job: Any,
     qkv: np.ndarray,
     out: np.ndarray,
@@ -106,12 +104,11 @@ def run_attention(
     head_dim, num_shared = job.head_dim, job.num_heads // job.num_kv_heads
     width = head_dim + -head_dim % PANEL
     vector = np.zeros(width, np.float32)
-    first, last = claim(progress, phase, job.num_kv_heads, num_threads, 0)
-    while first < last:
-        for kv_head in range(first, last):
-            start = (job.layer * job.num_kv_heads + kv_head) * 2 * BLOCK_SIZE * width
-            write_head(job, qkv, kv_head, vector, positions, query_starts, tables, cos, sin, cache, start, operand)
-        first, last = claim(progress, phase, job.num_kv_heads, num_threads, last - first)
+    kv_head = claim(progress, member, job.num_kv_heads)
+    while kv_head >= 0:
+        start = (job.layer * job.num_kv_heads + kv_head) * 2 * BLOCK_SIZE * width
+        write_head(job, qkv, kv_head, vector, positions, query_starts, tables, cos, sin, cache, start, operand)
+        kv_head = claim(progress, member, job.num_kv_heads)
 
     # A task is up to TASK_ROWS queries (tokens times the heads that share keys) of one sequence and KV head.
     num_parts = 1
@@ -125,42 +122,42 @@ def run_attention(
     peaks = np.empty(TASK_ROWS, np.float32)
     scores = np.empty(SEGMENT * MAX_ROWS * BLOCK_SIZE, np.float32)
     probabilities = np.empty(SEGMENT * MAX_ROWS * BLOCK_SIZE, operand.dtype)
-    first, last = claim(progress, phase + 1, num_tasks, num_threads, 0)
-    while first < last:
-        for task in range(first, last):
-            kv_head, sequence = divmod(task // num_parts, len(tables))
-            first_row, offset = query_starts[sequence], task % num_parts * TASK_ROWS
-            count = min(TASK_ROWS, (query_starts[sequence + 1] - first_row) * num_shared - offset)
-            if count <= 0:
-                continue
-            for query in range(count):
-                row, head = (
-                    first_row + (offset + query) // num_shared,
-                    kv_head * num_shared + (offset + query) % num_shared,
-                )
-                read_head(job, qkv, row, head, vector)
-                rotate(vector, gains, job.query_eps, cos, sin, row)
-                for at in range(0, width, LANES):
-                    store(queries, (at // CHUNK * TASK_ROWS + query) * CHUNK + at % CHUNK, load(vector, at))
-                for at in range(0, width + LANES, LANES):
-                    store(totals, query * (width + LANES) + at, 0)
-                places[query], peaks[query] = positions[row], -1e30
-            start = (job.layer * job.num_kv_heads + kv_head) * 2 * BLOCK_SIZE * width
-            _sweep(
-                queries, places, count, head_dim, job.window, tables[sequence], cache, start, scores, probabilities,
-                peaks, totals,
-            )  # fmt: skip
-            for query in range(count):
-                row, head = (
-                    first_row + (offset + query) // num_shared,
-                    kv_head * num_shared + (offset + query) % num_shared,
-                )
-                weight = lane_sum(load(totals, query * (width + LANES) + width))
-                for at in range(0, width, LANES):
-                    store(scores, at, load(totals, query * (width + LANES) + at) / weight)
-                for i in range(head_dim):
-                    out[np.uint64((row * job.num_heads + head) * head_dim + i)] = scores[i]
-        first, last = claim(progress, phase + 1, num_tasks, num_threads, last - first)
+    task = claim(progress, member, num_tasks)
+    while task >= 0:
+        kv_head, sequence = divmod(task // num_parts, len(tables))
+        first_row, offset = query_starts[sequence], task % num_parts * TASK_ROWS
+        count = min(TASK_ROWS, (query_starts[sequence + 1] - first_row) * num_shared - offset)
+        if count <= 0:  # this sequence has fewer parts than the longest
+            task = claim(progress, member, num_tasks)
+            continue
+        for query in range(count):
+            row, head = (
+                first_row + (offset + query) // num_shared,
+                kv_head * num_shared + (offset + query) % num_shared,
+            )
+            read_head(job, qkv, row, head, vector)
+            rotate(vector, gains, job.query_eps, cos, sin, row)
+            for at in range(0, width, LANES):
+                store(queries, (at // CHUNK * TASK_ROWS + query) * CHUNK + at % CHUNK, load(vector, at))
+            for at in range(0, width + LANES, LANES):
+                store(totals, query * (width + LANES) + at, 0)
+            places[query], peaks[query] = positions[row], -1e30
+        start = (job.layer * job.num_kv_heads + kv_head) * 2 * BLOCK_SIZE * width
+        _sweep(
+            queries, places, count, head_dim, job.window, tables[sequence], cache, start, scores, probabilities,
+            peaks, totals,
+        )  # fmt: skip
+        for query in range(count):
+            row, head = (
+                first_row + (offset + query) // num_shared,
+                kv_head * num_shared + (offset + query) % num_shared,
+            )
+            weight = lane_sum(load(totals, query * (width + LANES) + width))
+            for at in range(0, width, LANES):
+                store(scores, at, load(totals, query * (width + LANES) + at) / weight)
+            for i in range(head_dim):
+                out[np.uint64((row * job.num_heads + head) * head_dim + i)] = scores[i]
+        task = claim(progress, member, num_tasks)
 
 
 @routine

@@ -11,13 +11,13 @@ from torch.nn.functional import pad
 from cgen_kernels.cpu.memory import STORAGE, address, allocate, array_at, operand_type, scratch
 from cgen_kernels.cpu.quantize import quantize_row
 from cgen_kernels.cpu.target import kernel, routine
-from cgen_kernels.cpu.team import claim, launch
-from cgen_kernels.cpu.tile import CHUNK, MAX_ROWS, PANEL, multiply_strip
+from cgen_kernels.cpu.team import claim, join, launch
+from cgen_kernels.cpu.tile import CHUNK, MAX_ROWS, PANEL, multiply_panel
 from cgen_kernels.cpu.vector import FP8_FACTOR, LANES, exp, keep_lanes, load, store
 from cgen_kernels.types import FP8, Matrix, Norm
 
 STRIP = 2 * PANEL
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 8192
 LINEAR_PHASES = 2
 _FIELDS = ("weights", "scale", "bias", "gains", "num_inputs", "num_strips", "gated")
 LINEAR = np.dtype([*((name, np.int64) for name in _FIELDS), ("eps", np.float64)])
@@ -114,15 +114,15 @@ def _linear(
     chunks: np.ndarray,
     row_scales: np.ndarray,
 ) -> None:
-    for _ in numba.prange(num_threads):
-        run_linear(num_threads, progress, 0, jobs[0], like, x, out, accumulate, masks, chunks, row_scales)
+    for thread in numba.prange(num_threads):
+        member = join(thread, num_threads)
+        run_linear(progress, member, jobs[0], like, x, out, accumulate, masks, chunks, row_scales)
 
 
 @routine
 def run_linear(
-    num_threads: int,
     progress: np.ndarray,
-    phase: int,
+    member: np.ndarray,
     job: Any,
     like: np.ndarray,
     x: np.ndarray,
@@ -135,30 +135,30 @@ def run_linear(
     """One thread's share of a LINEAR `job`, whose weights have the type of `like`. The last two arrays are scratch."""
     num_rows, length = len(row_scales), job.num_inputs + -job.num_inputs % CHUNK
     gains = array_at(job.gains, length, x)
-    first, last = claim(progress, phase, num_rows, num_threads, 0)
-    while first < last:
-        for row in range(first, last):
-            row_scales[row] = quantize_row(x, row, num_rows, gains, job.num_inputs, job.eps, like, chunks)
-        first, last = claim(progress, phase, num_rows, num_threads, last - first)
+    row = claim(progress, member, num_rows)
+    while row >= 0:
+        row_scales[row] = quantize_row(x, row, num_rows, gains, job.num_inputs, job.eps, like, chunks)
+        row = claim(progress, member, num_rows)
 
     weights = array_at(job.weights, job.num_strips * STRIP * length, like)
     num_tiles = -(-num_rows // MAX_ROWS)
     sums = np.empty(MAX_ROWS * STRIP, np.float32)
-    first, last = claim(progress, phase + 1, job.num_strips, num_threads, 0)
-    while first < last:
-        for strip in range(first, last):
-            for tile in range(num_tiles):
-                top, bottom = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
-                wanted = 0
-                for row in range(top, bottom):
-                    wanted |= _strip_mask(masks, row, strip)
-                if wanted:
-                    multiply_strip(
-                        sums, 0, STRIP, chunks, top * CHUNK, num_rows * CHUNK, weights, strip * STRIP * length,
-                        PREFETCH_BYTES // weights.itemsize, bottom - top, length // CHUNK, False,
+    strip = claim(progress, member, job.num_strips)
+    while strip >= 0:
+        for tile in range(num_tiles):
+            top, bottom = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
+            wanted = 0
+            for row in range(top, bottom):
+                wanted |= _strip_mask(masks, row, strip)
+            for panel in range(2):
+                if (wanted >> (panel * PANEL)) & 0xFFFFFFFF:
+                    multiply_panel(
+                        sums, panel * PANEL, STRIP, chunks, top * CHUNK, num_rows * CHUNK, weights,
+                        (2 * strip + panel) * PANEL * length, PREFETCH_BYTES // weights.itemsize, bottom - top,
+                        length // CHUNK, False,
                     )  # fmt: skip
-                _finish(job, sums, strip, top, bottom, row_scales, accumulate, masks, out)
-        first, last = claim(progress, phase + 1, job.num_strips, num_threads, last - first)
+            _finish(job, sums, strip, top, bottom, row_scales, accumulate, masks, out)
+        strip = claim(progress, member, job.num_strips)
 
 
 @routine

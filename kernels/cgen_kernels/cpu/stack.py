@@ -10,7 +10,7 @@ from cgen_kernels.cpu.attention import ATTENTION, ATTENTION_PHASES, describe_att
 from cgen_kernels.cpu.matmul import LINEAR, LINEAR_PHASES, NO_MASKS, STRIP, describe_linear, run_linear
 from cgen_kernels.cpu.memory import operand_type, scratch
 from cgen_kernels.cpu.target import kernel
-from cgen_kernels.cpu.team import launch
+from cgen_kernels.cpu.team import join, launch
 from cgen_kernels.cpu.tile import CHUNK
 from cgen_kernels.types import Attention, Matrix, Rows, Stack, Sublayer
 
@@ -81,16 +81,15 @@ def _run(
     cache: np.ndarray,
     operand: np.ndarray,
 ) -> None:
-    for _ in numba.prange(num_threads):
+    for thread in numba.prange(num_threads):
+        member = join(thread, num_threads)
         for i in range(len(expands)):
-            phase, inner = i * SUBLAYER_PHASES, expanded
-            run_linear(num_threads, progress, phase, expands[i], like, x, inner, False, masks, chunks, row_scales)
-            phase += LINEAR_PHASES
+            inner = expanded
+            run_linear(progress, member, expands[i], like, x, inner, False, masks, chunks, row_scales)
             if attentions[i].num_heads:
                 inner = attended
                 run_attention(
-                    num_threads, progress, phase, attentions[i], expanded, inner, positions, query_starts, tables,
-                    cos, sin, cache, operand,
+                    progress, member, attentions[i], expanded, inner, positions, query_starts, tables, cos, sin,
+                    cache, operand,
                 )  # fmt: skip
-            phase += ATTENTION_PHASES
-            run_linear(num_threads, progress, phase, projects[i], like, inner, x, True, masks, chunks, row_scales)
+            run_linear(progress, member, projects[i], like, inner, x, True, masks, chunks, row_scales)

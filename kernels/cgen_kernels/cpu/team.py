@@ -1,7 +1,8 @@
 """How the threads of one parallel region share the work of many phases.
 
-Every thread runs the same code. It claims tasks until a phase has none left, then waits until all of them are done.
-It waits for work, never for another thread, so one that the system has put aside delays at most the task it holds.
+Every thread runs the same code. In each phase it does its own stretch of the tasks, which keeps its reading
+sequential, then helps with the others' stretches, then waits until all tasks are done. It waits for work, never for a
+thread, so one that the system has put aside delays at most the task that it holds.
 """
 
 import sys
@@ -16,8 +17,8 @@ from numba import types
 from cgen_kernels.cpu.target import routine
 from cgen_kernels.cpu.vector import I32, Pointer, call, operation
 
-PHASE = 16  # counters of one phase: tasks claimed and, a cache line on, tasks done
-_DONE = 8
+_LINE = 8  # counters in a cache line
+_INDEX, _SIZE, _PHASE, _NUM_EMPTIED, _NUM_DONE = range(5)  # what a member of the team keeps for itself
 _SPINS = 4096
 # numba's fallback thread pool aborts the process when two threads use it at once.
 _LAUNCH = threading.Lock()
@@ -29,9 +30,13 @@ def use_threads(count: int) -> None:
 
 
 def launch(kernel: Any, num_phases: int, *arguments: Any) -> None:
-    """Run `kernel(num_threads, progress, *arguments)` with fresh counters."""
+    """Run `kernel(num_threads, progress, *arguments)`.
+
+    For each phase, `progress` counts the tasks taken from each thread's stretch, and then all that are done.
+    """
+    num_threads = numba.get_num_threads()
     with _LAUNCH:
-        kernel(numba.get_num_threads(), np.zeros(num_phases * PHASE, np.int64), *arguments)
+        kernel(num_threads, np.zeros(num_phases * (num_threads + 1) * _LINE, np.int64), *arguments)
 
 
 @operation(types.int64, None, types.int64, types.int64)
@@ -50,19 +55,33 @@ def _give_way(builder: ir.IRBuilder, _: ir.Value) -> ir.Value:
 
 
 @routine
-def claim(progress: np.ndarray, phase: int, num_tasks: int, num_threads: int, num_done: int) -> tuple[int, int]:
-    """Report `num_done` tasks and take the next range, which is empty once the whole phase is done."""
-    claimed, done = phase * PHASE, phase * PHASE + _DONE
-    if num_done:
-        _add(progress, done, num_done)
-    # Long ranges first keep reading sequential; short ones last let the threads finish together.
-    count = max(1, (num_tasks - _read(progress, claimed)) // (2 * num_threads))
-    first = _add(progress, claimed, count)
-    if first < num_tasks:
-        return first, min(first + count, num_tasks)
+def join(index: int, num_threads: int) -> np.ndarray:
+    """One thread's state as a member of the team."""
+    member = np.zeros(_LINE, np.int64)
+    member[_INDEX], member[_SIZE] = index, num_threads
+    return member
+
+
+@routine
+def claim(progress: np.ndarray, member: np.ndarray, num_tasks: int) -> int:
+    """The member's next task, which it must finish before it claims again; or -1, once the whole phase is done."""
+    size = member[_SIZE]
+    counters = member[_PHASE] * (size + 1) * _LINE
+    while member[_NUM_EMPTIED] < size:
+        owner = (member[_INDEX] + member[_NUM_EMPTIED]) % size
+        first, end = owner * num_tasks // size, (owner + 1) * num_tasks // size
+        if first + _read(progress, counters + owner * _LINE) < end:
+            task = first + _add(progress, counters + owner * _LINE, 1)
+            if task < end:
+                member[_NUM_DONE] += 1
+                return task
+        member[_NUM_EMPTIED] += 1
+    if member[_NUM_DONE]:
+        _add(progress, counters + size * _LINE, member[_NUM_DONE])
     num_spins = 0
-    while _read(progress, done) < num_tasks:
+    while _read(progress, counters + size * _LINE) < num_tasks:
         num_spins += 1
         if num_spins % _SPINS == 0:
             _give_way(num_spins)
-    return 0, 0
+    member[_PHASE], member[_NUM_EMPTIED], member[_NUM_DONE] = member[_PHASE] + 1, 0, 0
+    return -1

@@ -1,4 +1,4 @@
-"""The inner loop of every product: a few rows times one or two panels, with the sums held in registers.
+"""The inner loop of every product: a few rows times one panel, with the sums held in registers.
 
 Weights lie in panels of 32 channels, `[inputs / group][32][group]`, and rows in chunks of 32 inputs,
 `[inputs / 32][rows][32]`. The group is 2 where bf16 pairs are multiplied at once, and otherwise 1.
@@ -104,14 +104,14 @@ def _emit_sums(
         inner = builder.mul(step.index, I64(group))
         depth = builder.mul(builder.add(builder.mul(chunk.index, I64(CHUNK)), inner), I64(PANEL))
         sources = [column.at(builder, depth) for column in columns]
-        for source in sources[:: min(2, max(1, LINE // vector_bytes))]:
+        for source in sources[:1] if vector_bytes < LINE else sources:
             _prefetch(builder, source.at(builder, ahead))
         inputs = x.at(builder, builder.mul(chunk.index, x_stride))
         if len(targets) > MAX_ROWS // 2:
             # The next chunk's rows lie too far on for the hardware to foresee.
             _prefetch(builder, inputs.at(builder, x_stride).at(builder, builder.mul(inner, I64(MAX_ROWS))))
         if is_paired:
-            weights = [vector for source in sources[::2] for vector in _widen_pairs(builder, source)]
+            weights = _widen_pairs(builder, sources[0])
         else:
             weights = [widen(builder, source) for source in sources]
         for row, totals in enumerate(sums):
@@ -126,52 +126,41 @@ def _emit_sums(
         target.write(builder, builder.load(total))
 
 
-def _product(num_panels: int) -> Any:
-    index = types.int64
-
-    @operation(types.void, None, index, index, None, index, index, None, index, index, index, index, types.boolean)
-    def multiply(
-        builder: ir.IRBuilder,
-        out: Pointer,
-        out_at: ir.Value,
-        out_stride: ir.Value,
-        x: Pointer,
-        x_at: ir.Value,
-        x_stride: ir.Value,
-        weights: Pointer,
-        weights_at: ir.Value,
-        ahead: ir.Value,
-        num_rows: ir.Value,
-        num_chunks: ir.Value,
-        resume: ir.Value,
-    ) -> None:
-        """`out` (+)= `x` @ `weights`, for 1 to MAX_ROWS rows, fetching the weights `ahead` elements on meanwhile.
-
-        `out_stride` separates rows and `x_stride` chunks. With `resume`, the sums go on from what `out` holds.
-        """
-        out, x, weights = out.at(builder, out_at), x.at(builder, x_at), weights.at(builder, weights_at)
-        group = _group(x)
-        columns = [
-            weights.at(builder, builder.mul(num_chunks, I64(panel * CHUNK * PANEL))).at(builder, half * LANES * group)
-            for panel in range(num_panels)
-            for half in range(2)
-        ]
-        done = builder.append_basic_block()
-        switch = builder.switch(num_rows, done)
-        for height in range(1, MAX_ROWS + 1):
-            case = builder.append_basic_block()
-            switch.add_case(height, case)
-            builder.position_at_end(case)
-            width = max(count for count in (1, 2, 4) if count <= len(columns) and count * height <= NUM_SUMS)
-            rows = [out.at(builder, builder.mul(out_stride, I64(row))) for row in range(height)]
-            for first in range(0, len(columns), width):
-                targets = [[row.at(builder, LANES * (first + i)) for i in range(width)] for row in rows]
-                _emit_sums(builder, targets, x, x_stride, columns[first : first + width], ahead, num_chunks, resume)
-            builder.branch(done)
-        builder.position_at_end(done)
-
-    return multiply
+_INDEX = types.int64
 
 
-multiply_panel = _product(1)
-multiply_strip = _product(2)
+@operation(types.void, None, _INDEX, _INDEX, None, _INDEX, _INDEX, None, _INDEX, _INDEX, _INDEX, _INDEX, types.boolean)
+def multiply_panel(
+    builder: ir.IRBuilder,
+    out: Pointer,
+    out_at: ir.Value,
+    out_stride: ir.Value,
+    x: Pointer,
+    x_at: ir.Value,
+    x_stride: ir.Value,
+    weights: Pointer,
+    weights_at: ir.Value,
+    ahead: ir.Value,
+    num_rows: ir.Value,
+    num_chunks: ir.Value,
+    resume: ir.Value,
+) -> None:
+    """`out` (+)= `x` @ `weights`, for 1 to MAX_ROWS rows, fetching the weights `ahead` elements on meanwhile.
+
+    `out_stride` separates rows and `x_stride` chunks. With `resume`, the sums go on from what `out` holds.
+    """
+    out, x, weights = out.at(builder, out_at), x.at(builder, x_at), weights.at(builder, weights_at)
+    done = builder.append_basic_block()
+    switch = builder.switch(num_rows, done)
+    for height in range(1, MAX_ROWS + 1):
+        case = builder.append_basic_block()
+        switch.add_case(height, case)
+        builder.position_at_end(case)
+        rows = [out.at(builder, builder.mul(out_stride, I64(row))) for row in range(height)]
+        # Where the sums of the whole panel do not fit in registers, its halves take turns.
+        for halves in [(0, 1)] if 2 * height <= NUM_SUMS else [(0,), (1,)]:
+            targets = [[row.at(builder, half * LANES) for half in halves] for row in rows]
+            columns = [weights.at(builder, half * LANES * _group(x)) for half in halves]
+            _emit_sums(builder, targets, x, x_stride, columns, ahead, num_chunks, resume)
+        builder.branch(done)
+    builder.position_at_end(done)
