@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import shlex
 import socket
 import subprocess
@@ -56,12 +57,17 @@ def serve(
         port = probe.getsockname()[1]
     command = [server, "--model", gguf, "--parallel", slots, "--ctx-size", slots * context, "--no-webui", "--offline"]
     command += ["--threads", threads or joblib.cpu_count(only_physical_cores=True)]
+    # Weights on huge pages, as cgen has them, make its decoding faster.
+    command += ["--load-mode", "none"]
+    environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}
     if slots == 1:  # the slot keeps the last prompt; copying older ones aside would only cost the peer time
         command += ["--cache-ram", 0]
     command += [*arguments, "--host", HOST, "--port", port]
     with tempfile.TemporaryFile() as log:
         try:
-            process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            process = subprocess.Popen(
+                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+            )
         except OSError as error:
             raise LlamaError(f"--llama-server: cannot run {server}: {error.strerror}") from error
         try:

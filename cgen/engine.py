@@ -11,8 +11,6 @@ import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from typing import Any, Self
 
-import joblib
-
 from cgen.blocks import BlockPool, num_blocks_for
 from cgen.defaults import DEFAULT
 from cgen.draft import Drafter
@@ -62,7 +60,7 @@ class Engine:
         self.dialect: Dialect = self._prompter.detection.dialect
         self._defaults = checkpoint.sampling_defaults()
         self._stop_ids = checkpoint.stop_ids(tokenizer, self.dialect.stop_tokens)
-        num_threads = self.limits.threads or joblib.cpu_count(only_physical_cores=True)
+        num_threads = self.limits.num_threads
         runner = load_runner(checkpoint, device, quantize, self.limits)
         self._vocabulary = Vocabulary(tokenizer, runner.vocabulary_size, sorted(self._stop_ids))
         self.max_context = min(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+import joblib
 import pydantic
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
@@ -19,6 +20,10 @@ class Limits(BaseModel):
     threads: PositiveInt | None = None  # by default one for each physical core that the process may use
     max_batch: PositiveInt = 32
     max_queue: NonNegativeInt = 256  # requests that may wait, beyond `max_batch`
+
+    @property
+    def num_threads(self) -> int:
+        return self.threads or joblib.cpu_count(only_physical_cores=True)
 
     @classmethod
     def parse(cls, limits: Mapping[str, Any]) -> Self:

@@ -1,7 +1,6 @@
 """The generation loop. Prompts, forced tokens and drafts are all just a sequence's pending tokens."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 
 from cgen.batch import Batch, choices_within
@@ -9,7 +8,7 @@ from cgen.draft import Drafter
 from cgen.model import Runner
 from cgen.sample import Draw, Outcome, sample
 from cgen.scheduler import Scheduler
-from cgen.sequence import Sequence
+from cgen.sequence import Sequence, model_time
 
 
 class Loop:
@@ -34,10 +33,11 @@ class Loop:
                     self.drafter.propose(self.scheduler.running, sequence)
                     proposed.append(sequence)
         plan = [(sequence, count) for sequence, count in self.scheduler.plan() if not sequence.error]
-        with _failing([sequence for sequence, _ in plan]):
+        planned = [sequence for sequence, _ in plan]
+        with _failing(planned):
             try:
                 batch = Batch.of(plan)
-                with _timing(plan):
+                with model_time(planned):
                     hidden = self.runner.read(batch)
             finally:
                 for sequence in proposed:  # a GPU is still reading while these masks are filled
@@ -45,7 +45,7 @@ class Loop:
                         self.drafter.finish(sequence)
             choices = [(sequence, choice) for sequence, count in plan for choice in choices_within(sequence, count)]
             draws = [Draw.of(sequence, choice.position - len(sequence.tokens)) for sequence, choice in choices]
-            with _timing(plan):
+            with model_time(planned):
                 outcomes = iter(self.runner.choose(hidden, [choice.mask for _, choice in choices], draws))
             for sequence, count in plan:
                 own = [next(outcomes) for _ in choices_within(sequence, count)]
@@ -69,15 +69,6 @@ def _advance(sequence: Sequence, count: int, outcomes: list[Outcome]) -> None:
         pick = sample(outcome, sequence)
         is_drafted = sequence.draft[choice.position - start :][:1] == [pick.token]
         sequence.commit(pick._replace(origin="drafted") if is_drafted else pick)
-
-
-@contextlib.contextmanager
-def _timing(plan: list[tuple[Sequence, int]]) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    seconds = time.perf_counter() - start
-    for sequence, _ in plan:
-        sequence.clock.in_model += seconds
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ class Stats:
     resamples: int
     first_token_seconds: float
     total_seconds: float
-    model_seconds: float  # in the passes that carried this request
+    model_seconds: float  # in the passes that carried this request, and copying its cached prefix
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from cgen.blocks import BlockPool, num_blocks_for
-from cgen.sequence import Sequence
+from cgen.sequence import Sequence, model_time
 from cgen_kernels.types import BLOCK_SIZE
 
 MAX_DECODE_ROWS = 32  # a sequence with more tokens than this to feed is reading its prompt
@@ -91,7 +91,8 @@ class Scheduler:
         sequence.blocks[:num_whole] = [self.pool.retain(block) for block in path[:num_whole]]
         self.pool.release(replaced)
         if len(path) > num_whole and self._grow(sequence, num_known):
-            self._copy_block(path[-1].index, sequence.blocks[num_whole].index)
+            with model_time([sequence]):
+                self._copy_block(path[-1].index, sequence.blocks[num_whole].index)
         else:
             num_known = num_whole * BLOCK_SIZE
         if not sequence.num_passes:

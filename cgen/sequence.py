@@ -1,7 +1,9 @@
 """One request on its way through the loop."""
 
+import contextlib
 import secrets
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -35,7 +37,7 @@ class Choice(NamedTuple):
 
 @dataclass
 class Clock:
-    """`time.perf_counter` readings, and the time spent in the model's passes."""
+    """`time.perf_counter` readings, and the time spent on the model's passes and KV cache."""
 
     start: float
     first_token: float | None = None
@@ -162,3 +164,13 @@ class Sequence:
 
     def _new_transcript(self) -> Transcript:
         return Transcript(Parser(self.prompt.dialect, self.turn, self.vocabulary), self.request.stop)
+
+
+@contextlib.contextmanager
+def model_time(sequences: list[Sequence]) -> Iterator[None]:
+    """Count the time of a block as the model's work for these sequences."""
+    start = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - start
+    for sequence in sequences:
+        sequence.clock.in_model += seconds

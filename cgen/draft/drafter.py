@@ -13,7 +13,7 @@ from cgen_grammars import RequestError, Vocabulary
 
 MAX_DRAFT = 48  # tokens
 MEMORY = 1 << 14  # bytes of earlier replies
-CHOICE_WORTH = 0.5  # the passes that one more choice made saves, since a pass makes about two
+CHOICE_WORTH = 0.4  # the passes that one more choice saves, since a pass over a call makes two or three
 
 
 @dataclass
@@ -28,7 +28,7 @@ class _Progress:
 
 class Drafter:
     def __init__(self, vocabulary: Vocabulary, row_cost: float, speculate: bool, remember: bool) -> None:
-        """`row_cost` is the arithmetic of one row, as a share of the time that reading the weights takes."""
+        """`row_cost` is the time of one row among many, as a share of a pass with one row."""
         self.odds = Odds()
         self._vocabulary, self._row_cost, self._speculate, self._remember = vocabulary, row_cost, speculate, remember
         self._memory = b""
@@ -118,7 +118,7 @@ class Drafter:
 
     def _cost(self, num_rows: int) -> float:
         """The time of a pass. Arithmetic hides behind the reading of the weights until it takes about as long."""
-        return float((1 + (num_rows * self._row_cost) ** 2) ** 0.5)
+        return float((1 + (num_rows * self._row_cost) ** 4) ** 0.25)
 
     def _spell(self, tokens: list[int]) -> bytes:
         return b"".join(map(self._vocabulary.token_bytes, tokens))

@@ -1,5 +1,7 @@
 """A checkpoint on a device, with its KV cache, compiled and ready."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import numpy as np
@@ -17,6 +19,7 @@ from cgen.model.runner import COMPILING, Runner
 from cgen.model.scheme import stored_scheme
 from cgen.model.weights import Weights
 from cgen_kernels import ops
+from cgen_kernels.types import BLOCK_SIZE
 
 CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}  # of the memory that the weights leave free
 WORKING_BYTES = {"cpu": 0, "cuda": 2**30}  # kept from the cache, for the self-check, the graphs and a prompt's rows
@@ -47,7 +50,8 @@ def load_runner(checkpoint: Checkpoint, device_name: str, quantize: bool, limits
         if is_triton:
             return padded_runner(decoder, kernels, cache, limits.max_batch, _max_context(checkpoint, limits))
         runner = Runner(decoder, kernels, cache)
-        _warm_up(runner)
+        with ThreadPoolExecutor(1) as thread:  # the number of threads is a setting of the thread that asks for it
+            thread.submit(_warm_up, runner, limits.num_threads).result()
     except (MemoryError, OSError, torch.OutOfMemoryError) as error:
         raise ModelError(
             f"{checkpoint.name}: out of memory on {device} ({error}); free some, or lower kv_memory"
@@ -90,13 +94,20 @@ def _count_blocks(checkpoint: Checkpoint, device: torch.device, is_fp8: bool, li
     return count
 
 
-def _warm_up(runner: Runner) -> None:
-    """Compile the kernels, or load them from disk, so that the first request is as quick as the second."""
-    zero = np.zeros(1, np.int32)
+def _warm_up(runner: Runner, num_threads: int) -> None:
+    """Compile the kernels or load them from disk, and measure what a row of a draft costs on this machine."""
     mask = np.full(-(-runner.vocabulary_size // 32), -1, np.int32)
-    with Progress(total=2, desc=COMPILING) as progress:
+
+    def seconds(num_rows: int) -> float:
+        rows, first = np.arange(num_rows, dtype=np.int32), np.zeros(1, np.int32)
+        start = time.perf_counter()
+        runner.choose(runner.read(Batch(rows, rows, np.array([0, num_rows], np.int32), first[None], first)), [mask], [])
+        return time.perf_counter() - start
+
+    runner.use_threads(num_threads)
+    with Progress(total=1, desc=COMPILING, bar_format="{desc}") as progress:
         progress.refresh()
-        hidden = runner.read(Batch(zero, zero, np.arange(2, dtype=np.int32), zero[None], zero))
+        seconds(1)
         progress.update()
-        runner.choose(hidden, [mask], [])
-        progress.update()
+    one, many = (min(seconds(num_rows) for _ in range(2)) for num_rows in (1, BLOCK_SIZE))
+    runner.row_cost = many / BLOCK_SIZE / one

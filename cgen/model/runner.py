@@ -19,14 +19,16 @@ class Runner:
     def __init__(self, decoder: Decoder, kernels: ModuleType, cache: Tensor) -> None:
         self.vocabulary_size, self.num_blocks = decoder.head.num_outputs, len(cache)
         self.chunk = 256  # the most prompt tokens in one pass
-        self.row_cost = 0.1
+        self.row_cost = 0.1  # the time of one row among many, as a share of a pass with one row
         self._decoder, self._kernels, self._cache = decoder, kernels, cache
+        self._whole = ops.stack(kernels, decoder.sublayers)
         # The last MLP feeds nothing but the logits, so only rows that need them go through it.
         self._body, self._tail = ops.stack(kernels, decoder.sublayers[:-1]), ops.stack(kernels, decoder.sublayers[-1:])
 
     def read(self, batch: Batch) -> Tensor:
         """Take the rows through the layers and into the cache. Gives fp32 [len(batch.logit_rows), width]."""
-        return self._read([self._send(array) for array in self._arrays(batch)], batch.size.max_query_length)
+        tensors = [self._send(array) for array in self._arrays(batch)]
+        return self._read(tensors, batch.size.max_query_length, wants_all=len(batch.logit_rows) == len(batch.tokens))
 
     def choose(self, hidden: Tensor, masks: list[np.ndarray | None], draws: list[Draw]) -> list[Outcome]:
         """An outcome for each row from `read`, under its mask. This runner leaves the draws to the host."""
@@ -53,10 +55,13 @@ class Runner:
         cos, sin = (wave(angles) * np.float32(self._decoder.rope_factor) for wave in (np.cos, np.sin))
         return [batch.tokens, batch.logit_rows, batch.positions, batch.query_starts, batch.block_tables, cos, sin]
 
-    def _read(self, tensors: list[Tensor], max_query_length: int) -> Tensor:
+    def _read(self, tensors: list[Tensor], max_query_length: int, wants_all: bool = False) -> Tensor:
         tokens, logit_rows, positions, query_starts, block_tables, cos, sin = tensors
         rows = Rows(positions, query_starts, block_tables, cos, sin, max_query_length)
-        x = self._body(self._kernels.embed(tokens, self._decoder.embedding), rows, self._cache)
+        x = self._kernels.embed(tokens, self._decoder.embedding)
+        if wants_all:
+            return self._whole(x, rows, self._cache)
+        x = self._body(x, rows, self._cache)
         return self._tail(x.index_select(0, logit_rows), rows, self._cache) if len(logit_rows) else x[:0]
 
     def _send(self, array: np.ndarray) -> Tensor:

@@ -129,7 +129,10 @@ class Prompter:
                 except RequestError:
                     continue  # a fault in the messages is raised again below
         instructions = wording.TOOL_PROMPT.format(
-            tools=json.dumps(tools, ensure_ascii=False), example=self._example, rule=wording.RULES[tool_choice]
+            tools=json.dumps(tools, ensure_ascii=False),
+            example=self._example,
+            rule=wording.RULES[tool_choice],
+            empty=wording.EMPTY_BLOCK if tool_choice == "auto" and self.detection.dialect.form.may_be_empty else "",
         )
         return self._chat_template.render(with_instructions(conversation, instructions), variables)
 

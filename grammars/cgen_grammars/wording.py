@@ -8,11 +8,13 @@ Given a question and some functions, make the calls that answer it. {rule}
 You have these tools:
 <tools>{tools}</tools>
 
-Keep strictly to this format, with arguments of the right types:
+Keep strictly to this format, with arguments of the right types.{empty}
 {example}"""
+EMPTY_BLOCK = " With no call to make, the list is empty: '[]'."  # {empty}, where the dialect and tool_choice allow that
 EXAMPLE_CALL = {"name": "function_name", "arguments": {"argument_name": "value"}}
 RULES = {  # by tool_choice
-    "auto": "When none of them can be used, or a required parameter is lacking, point that out and refuse.",
+    "auto": "When none of the functions can be used, point that out and refuse. "
+    "Do the same when the question lacks required parameters.",
     "required": "Reply with function calls only.",
 }
 

@@ -59,7 +59,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Sublayer:
-    """Half a decoder layer: `x += project(attention(expand(norm(x))))`. An MLP has a gated `expand` and no attention."""
+    """Half a decoder layer: `x += project(attention(expand(norm(x))))`. An MLP has a gate and no attention."""
 
     norm: Norm
     expand: Matrix

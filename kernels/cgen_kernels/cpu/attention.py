@@ -186,7 +186,7 @@ def _sweep(
             num_blocks = min(SEGMENT, places[top + height - 1] // BLOCK_SIZE + 1 - first)
             if num_blocks <= 0:
                 continue
-            # Reading a block's keys fetches its values, and reading those fetches the next segment's keys.
+            # Reading a block's keys fetches its values, and reading those fetches the next segment's or head's keys.
             for block in range(num_blocks):
                 multiply_panel(
                     scores, block * tile_size, BLOCK_SIZE, queries, top * CHUNK, TASK_ROWS * CHUNK, cache,
@@ -196,11 +196,12 @@ def _sweep(
                 last = places[top + row] - first * BLOCK_SIZE
                 _weigh(scores, row, num_blocks, last - window + 1, last, head_dim, probabilities, peaks, totals, top)
             for block in range(num_blocks):
-                here, later = table[first + block], table[min(first + block + SEGMENT, last_block)]
+                here, later = table[first + block] * stride, first + block + SEGMENT
+                ahead = table[later] * stride if later <= last_block else table[block] * stride + 2 * values
                 for at in range(0, width, PANEL):
                     multiply_panel(
                         totals, top * (width + LANES) + at, width + LANES, probabilities, block * tile_size, tile_size,
-                        cache, here * stride + head_start + values + at * BLOCK_SIZE, (later - here) * stride - values,
+                        cache, here + head_start + values + at * BLOCK_SIZE, ahead - here - values,
                         height, 1, True,
                     )  # fmt: skip
 

@@ -13,16 +13,15 @@ from cgen_kernels.cpu.quantize import quantize_row
 from cgen_kernels.cpu.target import kernel, routine
 from cgen_kernels.cpu.team import claim, join, launch
 from cgen_kernels.cpu.tile import CHUNK, MAX_ROWS, PANEL, multiply_panel
-from cgen_kernels.cpu.vector import FP8_FACTOR, LANES, exp, keep_lanes, load, store
+from cgen_kernels.cpu.vector import FP8_FACTOR, LANES, exp, keep_lanes, load, prefetch, store
 from cgen_kernels.types import FP8, Matrix, Norm
 
 STRIP = 2 * PANEL
-PREFETCH_BYTES = 8192
+PREFETCH_BYTES = 12288
 LINEAR_PHASES = 2
 _FIELDS = ("weights", "scale", "bias", "gains", "num_inputs", "num_strips", "gated")
 LINEAR = np.dtype([*((name, np.int64) for name in _FIELDS), ("eps", np.float64)])
 NO_MASKS = np.empty((0, 0), np.int32)
-_DTYPES = {storage: dtype for dtype, storage in STORAGE.items()}
 
 
 def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
@@ -70,7 +69,12 @@ def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
     """See `reference.embed`."""
     ids = tokens.numpy()
     rows = matrix.data.numpy()[ids // STRIP, ids // PANEL % 2, :, ids % PANEL].reshape(len(ids), -1)
-    return torch.from_numpy(rows[:, : matrix.num_inputs]).view(_DTYPES[matrix.data.dtype]).float()
+    # torch would widen on its own threads, which then spin against the kernels'.
+    if rows.dtype == np.uint16:
+        rows = (rows.astype(np.uint32) << 16).view(np.float32)
+    elif rows.dtype == np.int16:
+        rows = rows.view(np.float16)
+    return torch.from_numpy(np.ascontiguousarray(rows[:, : matrix.num_inputs], np.float32))
 
 
 def describe_linear(matrix: Matrix, norm: Norm | None) -> tuple[Any, ...]:
@@ -141,10 +145,16 @@ def run_linear(
         row = claim(progress, member, num_rows)
 
     weights = array_at(job.weights, job.num_strips * STRIP * length, like)
+    scale = array_at(job.scale, job.num_strips * STRIP, out)
     num_tiles = -(-num_rows // MAX_ROWS)
     sums = np.empty(MAX_ROWS * STRIP, np.float32)
     strip = claim(progress, member, job.num_strips)
     while strip >= 0:
+        # Waiting for these after the product would stop the stream of weights.
+        for lane in range(0, STRIP, LANES):
+            if len(scale):
+                prefetch(scale, strip * STRIP + lane)
+            prefetch(out, strip * (PANEL if job.gated else STRIP) + lane)
         for tile in range(num_tiles):
             top, bottom = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
             wanted = 0

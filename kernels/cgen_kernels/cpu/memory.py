@@ -32,7 +32,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 def scratch(size: int, dtype: Any) -> np.ndarray:
     """Uninitialised memory that starts on a cache line."""
     room = np.empty(size + 64, dtype)
-    return room[-room.__array_interface__["data"][0] % 64 // room.itemsize :][:size]
+    return room[-room.ctypes.data % 64 // room.itemsize :][:size]
 
 
 def operand_type(weights: np.ndarray) -> type:

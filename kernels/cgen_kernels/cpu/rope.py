@@ -11,8 +11,8 @@ import numpy as np
 from cgen_kernels.cpu.memory import array_at
 from cgen_kernels.cpu.quantize import inverse_rms
 from cgen_kernels.cpu.target import routine
-from cgen_kernels.cpu.tile import PANEL, group_size
-from cgen_kernels.cpu.vector import LANES, load, scatter
+from cgen_kernels.cpu.tile import LINE, PANEL, group_size
+from cgen_kernels.cpu.vector import LANES, load, prefetch, scatter
 from cgen_kernels.types import BLOCK_SIZE
 
 
@@ -60,6 +60,9 @@ def write_head(
         for row in range(query_starts[sequence], query_starts[sequence + 1]):
             block, slot = divmod(positions[row], BLOCK_SIZE)
             keys = tables[sequence, block] * cache.shape[1] + start
+            if row == query_starts[sequence]:  # the next head's block, which is written next and then read
+                for at in range(2 * len(vector) * BLOCK_SIZE, 4 * len(vector) * BLOCK_SIZE, LINE // cache.itemsize):
+                    prefetch(cache, keys + at)
             read_head(job, qkv, row, job.num_heads + kv_head, vector)
             rotate(vector, gains, job.key_eps, cos, sin, row)
             for at in range(0, len(vector), LANES):

@@ -32,22 +32,24 @@ def fuse(sublayers: Sequence[Sublayer]) -> Stack:
     projects = np.array([describe_linear(each.project, None) for each in sublayers], LINEAR)
     widest = max(matrix.num_outputs for matrix in _matrices(sublayers))
 
+    like = sublayers[0].expand.data.numpy().ravel()
+    buffers: list[np.ndarray] = []  # kept between passes, since fresh pages are slow to touch
+
     def run(x: Tensor, rows: Rows, cache: Tensor) -> Tensor:
-        like = sublayers[0].expand.data.numpy().ravel()  # naming the sublayers here keeps their addresses valid
-        size = len(x) * widest
-        buffers = scratch(size, np.float32), scratch(size, np.float32), scratch(size, operand_type(like))
-        x = x.contiguous()
+        stream = x.numpy()
+        if not buffers or len(buffers[0]) < len(stream) * widest:
+            buffers[:] = (scratch(len(stream) * widest, kind) for kind in (np.float32, np.float32, operand_type(like)))
         launch(
             _run,
-            len(sublayers) * SUBLAYER_PHASES,
+            len(sublayers) * SUBLAYER_PHASES,  # naming the sublayers here keeps their addresses valid
             expands,
             attentions,
             projects,
             like,
-            x.numpy().ravel(),
+            stream.reshape(-1, copy=False),
             NO_MASKS,
             *buffers,
-            np.empty(len(x), np.float32),
+            np.empty(len(stream), np.float32),
             *describe_pass(rows, cache),
         )
         return x

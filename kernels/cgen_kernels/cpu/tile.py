@@ -5,8 +5,6 @@ Weights lie in panels of 32 channels, `[inputs / group][32][group]`, and rows in
 Each sum runs through the inputs in order, whatever the number of rows, so no row depends on another.
 """
 
-from typing import Any
-
 import torch
 from llvmlite import ir
 from numba import types
@@ -76,11 +74,6 @@ def _widen_pairs(builder: ir.IRBuilder, source: Pointer) -> list[ir.Value]:
     ]
 
 
-def _prefetch(builder: ir.IRBuilder, source: Pointer) -> None:
-    address = builder.bitcast(source.address, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
-
-
 def _emit_sums(
     builder: ir.IRBuilder,
     targets: list[list[Pointer]],
@@ -105,15 +98,12 @@ def _emit_sums(
         depth = builder.mul(builder.add(builder.mul(chunk.index, I64(CHUNK)), inner), I64(PANEL))
         sources = [column.at(builder, depth) for column in columns]
         for source in sources[:1] if vector_bytes < LINE else sources:
-            _prefetch(builder, source.at(builder, ahead))
+            source.at(builder, ahead).prefetch(builder)
         inputs = x.at(builder, builder.mul(chunk.index, x_stride))
         if len(targets) > MAX_ROWS // 2:
             # The next chunk's rows lie too far on for the hardware to foresee.
-            _prefetch(builder, inputs.at(builder, x_stride).at(builder, builder.mul(inner, I64(MAX_ROWS))))
-        if is_paired:
-            weights = _widen_pairs(builder, sources[0])
-        else:
-            weights = [widen(builder, source) for source in sources]
+            inputs.at(builder, x_stride).at(builder, builder.mul(inner, I64(MAX_ROWS))).prefetch(builder)
+        weights = _widen_pairs(builder, sources[0]) if is_paired else [widen(builder, each) for each in sources]
         for row, totals in enumerate(sums):
             value = spread(builder, inputs.at(builder, inner).at(builder, row * CHUNK).read(builder, ir.FloatType()))
             for total, weight in zip(totals, weights, strict=True):

@@ -81,6 +81,10 @@ class Pointer:
     def write(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         builder.store(value, builder.bitcast(self.address, value.type.as_pointer()), align=1)
 
+    def prefetch(self, builder: ir.IRBuilder) -> None:
+        address = builder.bitcast(self.address, I8.as_pointer())
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [value.type for value in values])
@@ -146,6 +150,12 @@ def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Valu
 @operation(VECTOR, None, types.int64)
 def load(builder: ir.IRBuilder, array: Pointer, index: ir.Value) -> ir.Value:
     return widen(builder, array.at(builder, index))
+
+
+@operation(types.void, None, types.int64)
+def prefetch(builder: ir.IRBuilder, array: Pointer, index: ir.Value) -> None:
+    """Start fetching a cache line. The index may lie outside the array."""
+    array.at(builder, index).prefetch(builder)
 
 
 @operation(types.void, None, types.int64, VECTOR)
