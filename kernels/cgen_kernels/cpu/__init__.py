@@ -1,7 +1,8 @@
 """The numba backend."""
 
 from cgen_kernels.cpu.attention import attend, new_cache
-from cgen_kernels.cpu.matmul import embed, head, linear, pack
+from cgen_kernels.cpu.matmul import head, linear
+from cgen_kernels.cpu.pack import embed, pack
 from cgen_kernels.cpu.stack import can_fuse, fuse
 from cgen_kernels.cpu.target import IS_SUPPORTED, NAME
 from cgen_kernels.cpu.team import use_threads

@@ -1,4 +1,4 @@
-"""Linear layers, the output head and the embedding, on weights packed into strips of two panels."""
+"""Linear layers and the output head."""
 
 from typing import Any
 
@@ -8,49 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cgen_kernels.cpu.memory import STORAGE, address, allocate, array_at, operand_type, scratch
+from cgen_kernels.cpu.memory import address, array_at, operand_type, scratch
+from cgen_kernels.cpu.pack import STRIP
 from cgen_kernels.cpu.quantize import quantize_row
 from cgen_kernels.cpu.target import kernel, routine
-from cgen_kernels.cpu.team import claim, join, launch
+from cgen_kernels.cpu.team import claim, join, launch, look_ahead
 from cgen_kernels.cpu.tile import CHUNK, MAX_ROWS, PANEL, multiply_panel
-from cgen_kernels.cpu.vector import FP8_FACTOR, LANES, exp, keep_lanes, load, prefetch, store
-from cgen_kernels.types import FP8, Matrix, Norm
+from cgen_kernels.cpu.vector import LANES, exp, keep_lanes, load, prefetch, store
+from cgen_kernels.types import Matrix, Norm
 
-STRIP = 2 * PANEL
 PREFETCH_BYTES = 12288
 LINEAR_PHASES = 2
-_FIELDS = ("weights", "scale", "bias", "gains", "num_inputs", "num_strips", "gated")
+_FIELDS = ("weights", "scale", "bias", "gains", "num_inputs", "num_strips", "gated", "following", "following_bytes")
 LINEAR = np.dtype([*((name, np.int64) for name in _FIELDS), ("eps", np.float64)])
 NO_MASKS = np.empty((0, 0), np.int32)
-
-
-def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-    """See `reference.pack`. The data is [strips, 2, inputs / group, 32, group]; a gated strip is gate, then up."""
-    num_channels, num_inputs = weight.shape
-    source = weight.contiguous().view(STORAGE[weight.dtype])
-    group = 4 // np.dtype(operand_type(source.numpy())).itemsize
-    if scale is not None and group == 1:
-        scale = scale * FP8_FACTOR
-    if num_inputs % CHUNK:
-        source = pad(source, (0, -num_inputs % CHUNK))
-    # A group moves as one integer, which halves the work of the transpose.
-    unit = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[group * source.itemsize]
-    panels = _strips(source.view(unit), gated)
-    data = allocate((len(panels), 2, source.shape[1] // group, PANEL, group), weight.dtype)
-    if weight.dtype == FP8 and group == 2:
-        panels = panels.unflatten(2, (2, 4, 4)).transpose(2, 3)  # the order that the widening shuffle undoes
-    panels = panels.movedim(-1, 2)
-    data.view(unit).view(panels.shape).copy_(panels)
-    scale, bias = (None if vector is None else _strips(vector[:, None], gated).flatten() for vector in (scale, bias))
-    return Matrix(data, scale, bias, num_inputs, num_channels // (1 + gated), gated)
-
-
-def _strips(channels: Tensor, gated: bool) -> Tensor:
-    """[channels, n] to [strips, 2, 32, n]."""
-    parts = channels.unflatten(0, (1 + gated, -1))
-    if num_missing := -parts.shape[1] % (PANEL if gated else STRIP):
-        parts = pad(parts, (0, 0, 0, num_missing))
-    return parts.unflatten(1, (-1, PANEL)).transpose(0, 1) if gated else parts[0].unflatten(0, (-1, 2, PANEL))
 
 
 def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
@@ -65,22 +36,11 @@ def head(x: Tensor, matrix: Matrix, norm: Norm, masks: Tensor | None = None) -> 
     return _apply(x, matrix, norm, None, NO_MASKS if masks is None else masks.numpy())
 
 
-def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
-    """See `reference.embed`."""
-    ids = tokens.numpy()
-    rows = matrix.data.numpy()[ids // STRIP, ids // PANEL % 2, :, ids % PANEL].reshape(len(ids), -1)
-    # torch would widen on its own threads, which then spin against the kernels'.
-    if rows.dtype == np.uint16:
-        rows = (rows.astype(np.uint32) << 16).view(np.float32)
-    elif rows.dtype == np.int16:
-        rows = rows.view(np.float16)
-    return torch.from_numpy(np.ascontiguousarray(rows[:, : matrix.num_inputs], np.float32))
-
-
-def describe_linear(matrix: Matrix, norm: Norm | None) -> tuple[Any, ...]:
-    """The fields of a LINEAR record."""
+def describe_linear(matrix: Matrix, norm: Norm | None, following: Matrix | None = None) -> tuple[Any, ...]:
+    """The fields of a LINEAR record. Threads that wait start on fetching the `following` matrix."""
     tensors = matrix.data, matrix.scale, matrix.bias, norm.weight if norm else None
-    return *map(address, tensors), matrix.num_inputs, len(matrix.data), matrix.gated, norm.eps if norm else 0.0
+    ahead = (address(following.data), following.data.nbytes) if following else (0, 0)
+    return *map(address, tensors), matrix.num_inputs, len(matrix.data), matrix.gated, *ahead, norm.eps if norm else 0.0
 
 
 def _apply(x: Tensor, matrix: Matrix, norm: Norm | None, residual: Tensor | None, masks: np.ndarray) -> Tensor:
@@ -148,6 +108,7 @@ def run_linear(
     scale = array_at(job.scale, job.num_strips * STRIP, out)
     num_tiles = -(-num_rows // MAX_ROWS)
     sums = np.empty(MAX_ROWS * STRIP, np.float32)
+    look_ahead(member, job.following, job.following_bytes)
     strip = claim(progress, member, job.num_strips)
     while strip >= 0:
         # Waiting for these after the product would stop the stream of weights.

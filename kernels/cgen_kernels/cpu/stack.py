@@ -7,8 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from cgen_kernels.cpu.attention import ATTENTION, ATTENTION_PHASES, describe_attention, describe_pass, run_attention
-from cgen_kernels.cpu.matmul import LINEAR, LINEAR_PHASES, NO_MASKS, STRIP, describe_linear, run_linear
+from cgen_kernels.cpu.matmul import LINEAR, LINEAR_PHASES, NO_MASKS, describe_linear, run_linear
 from cgen_kernels.cpu.memory import operand_type, scratch
+from cgen_kernels.cpu.pack import STRIP
 from cgen_kernels.cpu.target import kernel
 from cgen_kernels.cpu.team import join, launch
 from cgen_kernels.cpu.tile import CHUNK
@@ -27,9 +28,12 @@ def can_fuse(sublayers: Sequence[Sublayer]) -> bool:
 
 
 def fuse(sublayers: Sequence[Sublayer]) -> Stack:
-    expands = np.array([describe_linear(each.expand, each.norm) for each in sublayers], LINEAR)
+    following = [*(each.expand for each in sublayers[1:]), None]
+    expands = np.array([describe_linear(each.expand, each.norm, each.project) for each in sublayers], LINEAR)
     attentions = np.array([describe_attention(each.attention or _NO_ATTENTION) for each in sublayers], ATTENTION)
-    projects = np.array([describe_linear(each.project, None) for each in sublayers], LINEAR)
+    projects = np.array(
+        [describe_linear(each.project, None, later) for each, later in zip(sublayers, following, strict=True)], LINEAR
+    )
     widest = max(matrix.num_outputs for matrix in _matrices(sublayers))
 
     like = sublayers[0].expand.data.numpy().ravel()

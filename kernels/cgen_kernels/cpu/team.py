@@ -14,11 +14,13 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
+from cgen_kernels.cpu.memory import array_at
 from cgen_kernels.cpu.target import routine
-from cgen_kernels.cpu.vector import I32, Pointer, call, operation
+from cgen_kernels.cpu.vector import I32, Pointer, call, operation, prefetch
 
 _LINE = 8  # counters in a cache line
-_INDEX, _SIZE, _PHASE, _NUM_EMPTIED, _NUM_DONE = range(5)  # what a member of the team keeps for itself
+_INDEX, _SIZE, _PHASE, _NUM_EMPTIED, _NUM_DONE, _AHEAD, _AHEAD_END = range(7)  # a member's own state
+_AHEAD_BYTES = 1 << 18
 _SPINS = 4096
 # numba's fallback thread pool aborts the process when two threads use it at once.
 _LAUNCH = threading.Lock()
@@ -63,6 +65,13 @@ def join(index: int, num_threads: int) -> np.ndarray:
 
 
 @routine
+def look_ahead(member: np.ndarray, start: int, num_bytes: int) -> None:
+    """Have the member spend its waits on fetching its own stretch of what the team reads next."""
+    member[_AHEAD] = start + num_bytes * member[_INDEX] // member[_SIZE]
+    member[_AHEAD_END] = member[_AHEAD] + min(num_bytes // member[_SIZE], _AHEAD_BYTES)
+
+
+@routine
 def claim(progress: np.ndarray, member: np.ndarray, num_tasks: int) -> int:
     """The member's next task, which it must finish before it claims again; or -1, once the whole phase is done."""
     size = member[_SIZE]
@@ -80,6 +89,10 @@ def claim(progress: np.ndarray, member: np.ndarray, num_tasks: int) -> int:
         _add(progress, counters + size * _LINE, member[_NUM_DONE])
     num_spins = 0
     while _read(progress, counters + size * _LINE) < num_tasks:
+        if member[_AHEAD] < member[_AHEAD_END]:
+            for at in range(0, 512, 64):
+                prefetch(array_at(member[_AHEAD] + at, 1, member), 0)
+            member[_AHEAD] += 512
         num_spins += 1
         if num_spins % _SPINS == 0:
             _give_way(num_spins)

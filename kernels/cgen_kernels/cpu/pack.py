@@ -1,0 +1,63 @@
+"""The layout of a weight matrix: [strips, 2 panels, inputs / group, 32 channels, group]."""
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cgen_kernels.cpu.memory import STORAGE, allocate, operand_type
+from cgen_kernels.cpu.target import kernel
+from cgen_kernels.cpu.team import launch
+from cgen_kernels.cpu.tile import CHUNK, PANEL
+from cgen_kernels.cpu.vector import FP8_FACTOR
+from cgen_kernels.types import FP8, Matrix
+
+STRIP = 2 * PANEL
+
+
+def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    """See `reference.pack`. In a gated strip, the first panel gates the second."""
+    num_channels, num_inputs = weight.shape
+    source = weight.contiguous().view(STORAGE[weight.dtype])
+    if num_inputs % CHUNK:
+        source = pad(source, (0, -num_inputs % CHUNK))
+    group = 4 // np.dtype(operand_type(source.numpy())).itemsize
+    if scale is not None and group == 1:
+        scale = scale * FP8_FACTOR
+
+    # Which channel stands in each place. Spare places repeat the last one, and their results are dropped.
+    parts = np.arange(num_channels).reshape(1 + gated, -1)
+    parts = np.pad(parts, ((0, 0), (0, -parts.shape[1] % (PANEL if gated else STRIP))), mode="edge")
+    channels = parts.reshape(len(parts), -1, PANEL).swapaxes(0, 1).ravel()
+    scale, bias = (None if each is None else torch.from_numpy(each.numpy()[channels]) for each in (scale, bias))
+    if weight.dtype == FP8 and group == 2:
+        channels = channels.reshape(-1, 2, 4, 4).swapaxes(1, 2).ravel()  # the order that the widening shuffle undoes
+
+    data = allocate((len(channels) // STRIP, 2, source.shape[1] // group, PANEL, group), weight.dtype)
+    unit = f"u{group * source.itemsize}"  # a group moves as one integer
+    panels = data.numpy().view(unit).reshape(len(channels) // PANEL, -1, PANEL)
+    launch(_transpose, 0, source.numpy().view(unit), channels, panels)
+    return Matrix(data, scale, bias, num_inputs, num_channels // (1 + gated), gated)
+
+
+def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
+    """See `reference.embed`."""
+    ids = tokens.numpy()
+    rows = matrix.data.numpy()[ids // STRIP, ids // PANEL % 2, :, ids % PANEL].reshape(len(ids), -1)
+    # torch would widen on its own threads, which then spin against the kernels'.
+    if rows.dtype == np.uint16:
+        rows = (rows.astype(np.uint32) << 16).view(np.float32)
+    elif rows.dtype == np.int16:
+        rows = rows.view(np.float16)
+    return torch.from_numpy(np.ascontiguousarray(rows[:, : matrix.num_inputs], np.float32))
+
+
+@kernel
+def _transpose(_: int, __: np.ndarray, source: np.ndarray, channels: np.ndarray, panels: np.ndarray) -> None:
+    for panel in numba.prange(len(panels)):
+        for start in range(0, source.shape[1], CHUNK // 2):
+            for place in range(PANEL):
+                channel = np.uint64(channels[panel * PANEL + place])
+                for step in range(CHUNK // 2):
+                    panels[panel, np.uint64(start + step), place] = source[channel, np.uint64(start + step)]
