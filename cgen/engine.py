@@ -27,6 +27,7 @@ from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabu
 from cgen_kernels.types import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
+MAX_MEAN_TOKEN_LENGTH = 64  # characters; only a prompt of little but one repeated mark could exceed it and fit
 Messages = Iterable[Any]
 Tools = Iterable[Any] | None
 
@@ -167,6 +168,7 @@ class Engine:
             answer_schema=request.answer_schema,
             reasoning_effort=request.reasoning_effort,
             template_kwargs=request.chat_template_kwargs,
+            max_length=self.max_context * MAX_MEAN_TOKEN_LENGTH,
         )
 
     def _prepare(self, messages: Messages, tools: Tools, options: Mapping[str, Any]) -> Sequence:

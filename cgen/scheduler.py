@@ -21,8 +21,11 @@ class Scheduler:
 
     def admit(self) -> None:
         """Start waiting sequences, in order, while they fit, and skip what others have read meanwhile."""
-        for sequence in filter(_is_reading, self.running):
-            self._reuse_prefix(sequence)
+        for sequence in self.running:
+            if _is_before_shared_block(sequence):
+                self._release(sequence)
+            if _is_reading(sequence) or not sequence.blocks:
+                self._reuse_prefix(sequence)
         while self.waiting and len(self.running) < self._max_batch:
             sequence = self.waiting[0]
             self._reuse_prefix(sequence)
@@ -101,6 +104,12 @@ class Scheduler:
                 num_earlier + min(num_known, sequence.num_prompt) - min(sequence.num_cached, sequence.num_prompt)
             )
         sequence.num_cached = num_known
+
+
+def _is_before_shared_block(sequence: Sequence) -> bool:
+    """Going back to resample can lead into a block that others read, and that must never be written again."""
+    place = sequence.num_cached // BLOCK_SIZE
+    return place < len(sequence.blocks) and sequence.blocks[place].parent is not None
 
 
 def _is_reading(sequence: Sequence) -> bool:

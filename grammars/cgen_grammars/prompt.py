@@ -67,8 +67,12 @@ class Prompter:
         answer_schema: dict[str, Any] | None = None,
         reasoning_effort: str | None = None,
         template_kwargs: dict[str, Any] | None = None,
+        max_length: int | None = None,
     ) -> Prompt:
-        """The prompt for one request. Under `tool_choice="none"` the model is shown no tools."""
+        """The prompt for one request. Under `tool_choice="none"` the model is shown no tools.
+
+        A text of over `max_length` characters is refused before the slow work of tokenizing it.
+        """
         if tool_choice not in ("auto", "required", "none"):
             raise RequestError(f"tool_choice: must be auto, required or none, not {tool_choice!r}")
         conversation = prepare_messages(messages)
@@ -102,6 +106,8 @@ class Prompter:
         except RecursionError:
             raise RequestError("messages: a tool, a past call or a result is nested too deeply") from None
         text, reasoning = self._reasoning.settle(text, switched_off=variables.get("enable_thinking") is False)
+        if max_length is not None and len(text) > max_length:
+            raise RequestError(f"messages: the prompt has {len(text):,} characters, far more than the context holds")
         token_ids = self._encoder.encode(text)
         if not token_ids:
             raise RequestError("messages: the chat template renders nothing for them")

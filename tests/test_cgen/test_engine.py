@@ -123,6 +123,7 @@ def test_logprobs_cover_every_token(engine):
         ({"tools": [tool("broken", size={"type": "huge"})]}, "broken"),
         ({"messages": "Hello"}, "messages"),
         ({"messages": ask("word " * 9000)}, "context holds 8192"),
+        ({"messages": ask("word " * 10**6)}, "characters, far more than the context"),
     ],
 )
 def test_bad_input_is_named_and_the_engine_stays_usable(engine, options, cause):

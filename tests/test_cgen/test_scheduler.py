@@ -86,3 +86,27 @@ def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(vocabulary, jobs,
     assert not live
     assert pool.num_available == num_blocks
     assert pool.num_idle <= max(max_idle, 8) * bool(max_idle)
+
+
+def test_going_back_into_a_shared_block_leaves_it_as_it_was(vocabulary):
+    runner = Echo(16)
+    scheduler = Scheduler(BlockPool(16, 16), runner.copy_block, 4, chunk=256)
+    loop = Loop(runner, scheduler, Drafter(vocabulary, 0.1, False, False))
+
+    def start():
+        prompt = Prompt("", [FIRST] * 70, catalog.find("hermes"), (), frozenset(), "off")
+        loop.add(sequence := Sequence(Request(constrain=False), prompt, vocabulary, frozenset([2]), 20, 0))
+        loop.step()
+        return sequence
+
+    def finish(sequence):
+        while not sequence.is_finished:
+            loop.step()
+        loop.remove(sequence)
+        return sequence.tokens
+
+    expected, rewound = finish(start()), start()
+    rewound.tokens[40:], rewound.num_cached = [FIRST + 1] * 3, 40  # as a resampled call does after a preemption
+    tokens = finish(rewound)
+    assert all(tokens[at] == successor(tokens[:at]) for at in range(43, len(tokens)))
+    assert finish(start()) == expected
