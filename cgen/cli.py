@@ -1,6 +1,7 @@
 """The `cgen` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
 import argparse
+import io
 import json
 import os
 import signal
@@ -25,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     from cgen.errors import ModelError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a pipe's own encoding may not hold the reply
     try:
         options.command(options)
     except KeyboardInterrupt:

@@ -18,6 +18,7 @@ from cgen_grammars.probe import ChatTemplate
 from cgen_grammars.reasoning import ModelReasoning, ReasoningState, reasoning_variables
 from cgen_grammars.tools import MAX_TOOLS, Tool
 
+_RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 
 
@@ -54,7 +55,7 @@ class Prompter:
         self._reasoning = ModelReasoning(self._template, self.detection.dialect, added_tokens)
         self._example = self.detection.dialect.render([wording.EXAMPLE_CALL], ()).strip()
         dialects = [self.detection.dialect, *map(catalog.find, catalog.names())]
-        markup = [for_tools, for_chat, wording.TOOL_PROMPT, wording.RESULT]
+        markup = [for_tools, for_chat, wording.TOOL_PROMPT, _RESULT_MARKERS]
         self._encoder = Encoder(backend, "\n".join(markup + [text for known in dialects for text in known.texts]))
         self._shown = functools.lru_cache(maxsize=2 * MAX_TOOLS)(functools.partial(_shown, self._encoder))
 

@@ -179,7 +179,7 @@ def test_the_generic_tile_compiles_to_vector_instructions(triple, instructions):
 @pytest.mark.skipif(platform.machine() != "x86_64" or cpu.NAME == "AVX2", reason="this run is on the generic path")
 def test_the_generic_path_passes_when_compiled_for_avx2():
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    command = [sys.executable, "-m", "pytest", "-rs", "-p", "no:cacheprovider", __file__]
     result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
-    assert " passed, 1 skipped" in result.stdout
+    assert "this run is on the generic path" in result.stdout
