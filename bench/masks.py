@@ -1,6 +1,7 @@
 """The time from tools to the first mask, and of each mask, with BFCL's tools and the 128k Llama 3 vocabulary."""
 
 import argparse
+import contextlib
 import copy
 import json
 import multiprocessing
@@ -89,7 +90,11 @@ def _time_outlines(vocabulary: Vocabulary, chosen: list[Example], clock: Clock, 
         if not vocabulary.is_special(token):
             tokens.setdefault(vocabulary.token_bytes(token), []).append(token)
     table = outlines_core.Vocabulary(STOP_IDS[-1], tokens)
-    members = [{"name": {"const": tool["name"]}, "arguments": tool["parameters"]} for tool, _ in chosen]
+    members = []
+    for tool, _ in chosen:
+        with contextlib.suppress(ValueError):  # a schema that outlines refuses is left out, which is in its favour
+            outlines_core.json_schema.build_regex_from_schema(json.dumps(tool["parameters"]))
+            members.append({"name": {"const": tool["name"]}, "arguments": tool["parameters"]})
     schema = {"anyOf": [{"type": "object", "properties": member, "required": list(member)} for member in members]}
     connection.send(None)
     start = clock()
