@@ -113,20 +113,21 @@ class Engine:
 
     def batch(self, requests: Iterable[Mapping[str, Any]]) -> list[Reply]:
         """Replies, in order, to any number of requests, each the keyword arguments of `generate`."""
-        requests = list(requests)
+        checked = []
         for index, request in enumerate(requests):  # one bad request should not cost the work on all before it
             try:
-                self._prepare(*_arguments(request))
+                checked.append(_arguments(request))
+                self._prepare(*checked[-1])
             except RequestError as error:
                 raise RequestError(f"requests[{index}]: {error}") from error
         replies: dict[int, Reply] = {}
         finished: queue.SimpleQueue[int] = queue.SimpleQueue()
         running: dict[int, Job] = {}
         try:
-            while len(replies) < len(requests):
+            while len(replies) < len(checked):
                 index = len(replies) + len(running)
-                if index < len(requests) and len(running) < self.limits.max_batch:
-                    sequence = self._prepare(*_arguments(requests[index]))
+                if index < len(checked) and len(running) < self.limits.max_batch:
+                    sequence = self._prepare(*checked[index])
                     running[index] = Job(sequence, lambda _, index=index: finished.put(index))  # type: ignore[misc]
                     self._worker.submit(running[index])
                 else:
@@ -135,7 +136,7 @@ class Engine:
         finally:
             for job in running.values():
                 job.is_cancelled = True
-        return [replies[index] for index in range(len(requests))]
+        return [replies[index] for index in range(len(checked))]
 
     def render(self, messages: Messages, tools: Tools = None, **options: Any) -> Prompt:
         """The prompt that `generate` would give the model: its `.text` and `.token_ids`."""
@@ -227,7 +228,8 @@ def _arguments(request: Mapping[str, Any]) -> tuple[Messages, Tools, dict[str, A
     if not isinstance(request, Mapping):
         raise RequestError("a request is a dict of the keyword arguments of generate")
     options = dict(request)
-    return options.pop("messages", None), options.pop("tools", None), options
+    tools = prepare_tools(options.pop("tools", None))  # they may come as an iterator, which can be read only once
+    return options.pop("messages", None), tools, options
 
 
 def _kinds(is_streamed: bool, partial_calls: bool) -> tuple[str, ...]:

@@ -99,6 +99,11 @@ def test_a_batch_may_exceed_the_queue_and_names_a_bad_request(tiny_folder):
             engine.batch([*requests, {}])
 
 
+def test_a_batch_keeps_tools_that_come_as_an_iterator(engine):
+    (reply,) = engine.batch([{"messages": ask("Fan."), "tools": iter([FAN]), "tool_choice": "set_fan"}])
+    assert [call.function.name for call in reply.tool_calls] == ["set_fan"]
+
+
 def test_a_short_request_passes_a_long_prompt(engine):
     async def race():
         long = asyncio.create_task(engine.agenerate(ask("tick tock " * 900), max_tokens=1))
