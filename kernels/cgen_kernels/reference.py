@@ -6,12 +6,15 @@ Activations between operations are fp32 on every backend.
 import torch
 from torch import Tensor
 
-from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, MIN_SCALE, Attention, Matrix, Norm, Rows
+from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, GROUP_SIZE, MIN_SCALE, Attention, Matrix, Norm, Rows
 
 
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, fixed_scale: float | None = None) -> tuple[Tensor, Tensor]:
     """fp32 [rows, width] to FP8 codes of that shape and one fp32 scale per row."""
-    scale = (x.abs().amax(dim=1) / FP8_MAX).clamp(min=MIN_SCALE)
+    if fixed_scale is None:
+        scale = (x.abs().amax(dim=1) / FP8_MAX).clamp(min=MIN_SCALE)
+    else:
+        scale = x.new_full((len(x),), fixed_scale)
     return (x / scale[:, None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
 
 
@@ -19,26 +22,39 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-    """Lay out `weight` [channels, inputs]: FP8 with an fp32 `scale` [channels], or else bf16, fp16 or fp32.
+def pack(
+    weight: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    gated: bool = False,
+    input_scale: float | None = None,
+) -> Matrix:
+    """Lay out `weight` [channels, inputs]: FP8 with an fp32 `scale`, or else bf16, fp16 or fp32.
 
+    With `scale` [channels], each row of inputs gets one scale: `input_scale`, or else its own. With `scale`
+    [channels, ceil(inputs / GROUP_SIZE)], each group of a row gets its own.
     A gated matrix holds the gate's channels and then as many that the gate multiplies.
     """
     num_channels, num_inputs = weight.shape
-    return Matrix(weight.contiguous(), scale, bias, num_inputs, num_channels // (1 + gated), gated)
+    return Matrix(weight.contiguous(), scale, bias, num_inputs, num_channels // (1 + gated), gated, input_scale)
 
 
 def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
     """`norm(x) @ matrix.T + bias`, then `silu(gate) * up` if gated, plus `residual`, which may be overwritten.
 
-    The input, fp32 [rows, inputs], is first rounded to the matrix's own type; for FP8, with a scale per row.
+    The input, fp32 [rows, inputs], is first rounded to the matrix's own type; for FP8, with scales as `pack` says.
     """
     x = rms_norm(x, norm)
     if matrix.scale is None:
         y = x.to(matrix.data.dtype).float() @ matrix.data.float().T
     else:
-        codes, scale = quantize(x)
-        y = (codes.float() @ matrix.data.float().T) * scale[:, None] * matrix.scale
+        width = GROUP_SIZE if matrix.has_groups else matrix.num_inputs
+        groups = x.split(width, dim=1), matrix.data.split(width, dim=1), matrix.scale.view(len(matrix.data), -1).T
+        y = x.new_zeros(len(x), len(matrix.data))
+        for inputs, weights, channel_scale in zip(*groups, strict=True):
+            codes, row_scale = quantize(inputs, matrix.input_scale)
+            y += (codes.float() @ weights.float().T) * row_scale[:, None] * channel_scale
     if matrix.bias is not None:
         y += matrix.bias
     if matrix.gated:

@@ -10,6 +10,7 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MIN_SCALE = 1 / (FP8_MAX * 512)  # an all-zero row must not get a zero scale
 BLOCK_SIZE = 32  # tokens in one block of the KV cache
+GROUP_SIZE = 128  # inputs that share a scale where weights are quantized in blocks
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,16 @@ class Matrix:
     """The weights of a linear layer, laid out by one backend's `pack` for that backend alone."""
 
     data: Tensor
-    scale: Tensor | None  # fp32, one per output channel; None unless the weights are FP8
+    scale: Tensor | None  # fp32, for each channel or each of its groups of inputs; None unless the weights are FP8
     bias: Tensor | None  # fp32
     num_inputs: int
     num_outputs: int  # the width of the result, which is half the channels when gated
     gated: bool
+    input_scale: float | None = None  # of every row, where the checkpoint fixes it
+
+    @property
+    def has_groups(self) -> bool:
+        return self.scale is not None and self.scale.ndim > 1
 
 
 @dataclass(frozen=True)
