@@ -1,23 +1,45 @@
-"""Which linear layers are FP8, and how a weight becomes so."""
+"""Which kinds of FP8 a checkpoint declares, and how a weight becomes FP8.
 
-from collections.abc import Callable
-from typing import Any
+The config gives the kinds, and a layer's own tensors say which one it has, if any. Targets and ignore lists are not
+read: they use the names of the program that wrote them, which multimodal and renamed checkpoints do not store.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cgen.errors import ModelError
 from cgen.model.checkpoint import Checkpoint
-from cgen_kernels.types import FP8, FP8_MAX
+from cgen_kernels.types import FP8, FP8_MAX, GROUP_SIZE
 
 HEAD = "lm_head"
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
-_SUPPORTED = {
-    "weights": _FP8 | {"strategy": "channel", "dynamic": False},
-    "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
-}
+_BLOCK = [GROUP_SIZE, GROUP_SIZE]
 _ROWS_AT_ONCE = 128  # few enough that the fp32 copy stays in the cache
+
+
+class Kind(NamedTuple):
+    """One way to quantize a linear layer."""
+
+    strategy: str  # what one weight scale covers: "tensor", "channel" or "block"
+    is_static: bool = False  # whether the scale of the inputs is stored
+
+    def __str__(self) -> str:
+        if self.strategy == "block":
+            return f"{GROUP_SIZE} x {GROUP_SIZE} weight blocks and dynamic activations in groups of {GROUP_SIZE}"
+        return f"per-{self.strategy} weights and {'static' if self.is_static else 'dynamic per-token'} activations"
+
+    def expand(self, scale: Tensor, num_channels: int, num_inputs: int) -> Tensor | None:
+        """A stored weight scale as the kernels' `pack` takes it; None if its shape is not of this kind."""
+        if self.strategy == "block":
+            if scale.shape != (-(-num_channels // GROUP_SIZE), -(-num_inputs // GROUP_SIZE)):
+                return None
+            return scale.float().repeat_interleave(GROUP_SIZE, dim=0)[:num_channels]
+        count = num_channels if self.strategy == "channel" else 1
+        if not scale.numel() == count == max(scale.shape, default=1):
+            return None
+        return scale.float().flatten().expand(num_channels).contiguous()
 
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,45 +54,85 @@ def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-def stored_scheme(checkpoint: Checkpoint) -> Callable[[str], bool] | None:
-    """Whether the checkpoint stores a linear layer, given by name, in FP8; None if it is not quantized at all."""
-    settings = getattr(checkpoint.config, "quantization_config", None) or getattr(
-        checkpoint.config, "compression_config", None
+def describe(checkpoint: Checkpoint) -> str:
+    """One line on how the model's linear layers run, from its config alone."""
+    if kinds := stored_scheme(checkpoint):
+        return f"{'; '.join(map(str, kinds))}, as stored"
+    return f"{Kind('channel')}, quantized from {checkpoint.config.dtype or torch.float32} as it loads"
+
+
+def stored_scheme(checkpoint: Checkpoint) -> tuple[Kind, ...] | None:
+    """The kinds that the checkpoint's FP8 layers may have; None if it is not quantized at all."""
+    places = (
+        getattr(config, field, None)
+        for config in (checkpoint.config, checkpoint.config.get_text_config())
+        for field in ("quantization_config", "compression_config")
     )
-    if not settings:
+    if not (settings := next(filter(None, places), None)):
         return None
     try:
-        return _read_scheme(settings)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        _require("", settings, quant_method=tuple(_READERS))
+        return tuple(dict.fromkeys(_READERS[settings["quant_method"]](settings)))
+    except (ValueError, TypeError, AttributeError) as error:
         raise ModelError(
-            f"{checkpoint.name}: unsupported quantization: {' '.join(str(error).split())}. cgen reads "
-            "compressed-tensors FP8-Dynamic; give it the unquantized model, which it quantizes as it loads"
+            f"{checkpoint.name}: unsupported quantization: {error}. cgen reads FP8 with per-channel, per-tensor or "
+            f"{GROUP_SIZE} x {GROUP_SIZE} scales; give it the unquantized model, which it quantizes as it loads"
         ) from error
 
 
-def _read_scheme(settings: dict[str, Any]) -> Callable[[str], bool]:
-    if (method := settings.get("quant_method")) != "compressed-tensors":
-        raise ValueError(f"quant_method is {method!r}")
-    for name in ("transform_config", "sparsity_config", "kv_cache_scheme", "moe_sparsity_config"):
-        if settings.get(name):
-            raise ValueError(f"{name} is set")
+def _read_compressed_tensors(settings: dict[str, Any]) -> list[Kind]:
+    _refuse("", settings, "transform_config", "moe_sparsity_config")
+    # Pruned weights that are stored whole need nothing from us.
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise ValueError("sparsity_config is set")
+    if not settings.get("config_groups"):
+        raise ValueError("config_groups is empty")
+    return [
+        _read_group(name, group, group.get("format") or settings.get("format"))
+        for name, group in settings["config_groups"].items()
+    ]
 
-    # The library takes seconds to import, and unquantized models do not need it.
-    from compressed_tensors.quantization import QuantizationConfig
-    from compressed_tensors.utils.match import is_match
 
-    config = QuantizationConfig.model_validate(settings)
-    for name, group in config.config_groups.items():
-        if group.output_activations:
-            raise ValueError(f"{name} has output_activations")
-        for part, wanted in _SUPPORTED.items():
-            if (arguments := getattr(group, part)) is None:
-                raise ValueError(f"{name} has no {part}")
-            for key, value in wanted.items():
-                if (found := getattr(arguments, key)) != value:
-                    raise ValueError(f"{name} has {part} with {key} {getattr(found, 'value', found)!r}")
-        if (layout := group.format or config.format) not in ("float-quantized", "naive-quantized"):
-            raise ValueError(f"format is {layout!r}")
-    targets = [target for group in config.config_groups.values() for target in group.targets]
-    linear = torch.nn.Linear(1, 1, device="meta")
-    return lambda name: bool(is_match(name, linear, targets, config.ignore or ()))
+def _read_group(name: str, group: dict[str, Any], layout: str | None) -> Kind:
+    _refuse(f"{name} has ", group, "output_activations")
+    for part in ("weights", "input_activations"):
+        if not group.get(part):
+            raise ValueError(f"{name} has no {part}")
+        _require(f"{name} has {part} with ", group[part], type=("float",), num_bits=(8,), symmetric=(True, None))
+        _require(f"{name} has {part} with ", group[part], scale_dtype=(None, *map(str, FLOATS)))
+    _require("", {"format": layout}, format=("float-quantized", "naive-quantized"))
+    weights, inputs = group["weights"], group["input_activations"]
+    in_weights, in_inputs = f"{name} has weights with ", f"{name} has input_activations with "
+    _require(in_weights, weights, strategy=("tensor", "channel", "block"), dynamic=(False, None))
+    if weights["strategy"] == "block":
+        _require(in_weights, weights, block_structure=(_BLOCK, "x".join(map(str, _BLOCK))))
+        _require(in_inputs, inputs, strategy=("group",), group_size=(GROUP_SIZE,), dynamic=(True,))
+        return Kind("block")
+    _require(in_inputs, inputs, dynamic=(True, False, None))
+    _require(in_inputs, inputs, strategy=("token",) if inputs.get("dynamic") else ("tensor",))
+    return Kind(weights["strategy"], not inputs.get("dynamic"))
+
+
+def _read_fp8(settings: dict[str, Any]) -> list[Kind]:
+    _require("", settings, fmt=("e4m3", "float8_e4m3fn", None), scale_fmt=("float", None), expert_dtype=("fp8", None))
+    _require("", settings, weight_block_size=(_BLOCK, None), activation_scheme=("dynamic", "static", None))
+    _refuse("", settings, "modules_to_convert")
+    if settings.get("weight_block_size"):
+        _require("blocks with ", settings, activation_scheme=("dynamic", None))
+        return [Kind("block")]
+    return [Kind("tensor", settings.get("activation_scheme") == "static")]
+
+
+_READERS = {"compressed-tensors": _read_compressed_tensors, "fp8": _read_fp8}
+
+
+def _require(place: str, settings: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
+    for key, values in allowed.items():
+        if (found := settings.get(key)) not in values:
+            raise ValueError(f"{place}{key} {found!r}" if place else f"{key} is {found!r}")
+
+
+def _refuse(place: str, settings: dict[str, Any], *keys: str) -> None:
+    for key in keys:
+        if settings.get(key):
+            raise ValueError(f"{place}{key}" if place else f"{key} is set")
