@@ -27,6 +27,7 @@ class Batch:
     query_starts: np.ndarray  # [sequences + 1]
     block_tables: np.ndarray  # [sequences, blocks]
     logit_rows: np.ndarray  # [choices]: the rows whose next token is picked
+    sequences: tuple[Sequence, ...] = ()  # for a runner that keeps their state outside the blocks
 
     @classmethod
     def of(cls, plan: list[tuple[Sequence, int]]) -> Self:
@@ -48,6 +49,7 @@ class Batch:
             np.array(starts, np.int32),
             tables,
             np.array(logit_rows, np.int32),
+            tuple(sequence for sequence, _ in plan),
         )
 
     @classmethod

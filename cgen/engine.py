@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from cgen.blocks import BlockPool, num_blocks_for
@@ -64,9 +64,7 @@ class Engine:
         num_threads = self.limits.num_threads
         runner = load_runner(checkpoint, device, quantize, self.limits)
         self._vocabulary = Vocabulary(tokenizer, runner.vocabulary_size, sorted(self._stop_ids))
-        self.max_context = min(
-            checkpoint.max_context, self.limits.max_context or checkpoint.max_context, runner.num_blocks * BLOCK_SIZE
-        )
+        self.max_context = self.limits.context_within(min(checkpoint.max_context, runner.num_blocks * BLOCK_SIZE))
         pool = BlockPool(runner.num_blocks, num_blocks_for(self.limits.prefix_cache_tokens) if prefix_cache else 0)
         scheduler = Scheduler(pool, runner.copy_block, self.limits.max_batch, runner.chunk)
         drafter = Drafter(self._vocabulary, runner.row_cost, speculate, remember=prefix_cache)
@@ -114,12 +112,15 @@ class Engine:
     def batch(self, requests: Iterable[Mapping[str, Any]]) -> list[Reply]:
         """Replies, in order, to any number of requests, each the keyword arguments of `generate`."""
         checked = []
+        prepared: dict[int, Sequence] = {}  # each holds a grammar, so no more are kept than could be queued
         for index, request in enumerate(requests):  # one bad request should not cost the work on all before it
             try:
                 checked.append(_arguments(request))
-                self._prepare(*checked[-1])
+                sequence = self._prepare(*checked[-1])
             except RequestError as error:
                 raise RequestError(f"requests[{index}]: {error}") from error
+            if index < self.limits.max_batch + self.limits.max_queue:
+                prepared[index] = sequence
         replies: dict[int, Reply] = {}
         finished: queue.SimpleQueue[int] = queue.SimpleQueue()
         running: dict[int, Job] = {}
@@ -127,7 +128,8 @@ class Engine:
             while len(replies) < len(checked):
                 index = len(replies) + len(running)
                 if index < len(checked) and len(running) < self.limits.max_batch:
-                    sequence = self._prepare(*checked[index])
+                    sequence = prepared.pop(index, None) or self._prepare(*checked[index])
+                    sequence.clock.start = time.perf_counter()  # its timeout does not count the wait for its turn
                     running[index] = Job(sequence, lambda _, index=index: finished.put(index))  # type: ignore[misc]
                     self._worker.submit(running[index])
                 else:
@@ -229,7 +231,8 @@ def _arguments(request: Mapping[str, Any]) -> tuple[Messages, Tools, dict[str, A
         raise RequestError("a request is a dict of the keyword arguments of generate")
     options = dict(request)
     tools = prepare_tools(options.pop("tools", None))  # they may come as an iterator, which can be read only once
-    return options.pop("messages", None), tools, options
+    messages = options.pop("messages", None)
+    return list(messages) if isinstance(messages, Iterator) else messages, tools, options
 
 
 def _kinds(is_streamed: bool, partial_calls: bool) -> tuple[str, ...]:

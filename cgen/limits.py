@@ -25,6 +25,9 @@ class Limits(BaseModel):
     def num_threads(self) -> int:
         return self.threads or joblib.cpu_count(only_physical_cores=True)
 
+    def context_within(self, most: int) -> int:
+        return min(most, self.max_context or most)
+
     @classmethod
     def parse(cls, limits: Mapping[str, Any]) -> Self:
         if unknown := [name for name in limits if name not in cls.model_fields]:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from cgen.batch import Batch, choices_within
 from cgen.draft import Drafter
-from cgen.model import Runner
+from cgen.model import AnyRunner
 from cgen.sample import Draw, Outcome, sample
 from cgen.scheduler import Scheduler
 from cgen.sequence import Sequence, model_time
 
 
 class Loop:
-    def __init__(self, runner: Runner, scheduler: Scheduler, drafter: Drafter) -> None:
+    def __init__(self, runner: AnyRunner, scheduler: Scheduler, drafter: Drafter) -> None:
         self.runner, self.scheduler, self.drafter = runner, scheduler, drafter
 
     def add(self, sequence: Sequence) -> None:

@@ -22,7 +22,7 @@ class Scheduler:
     def admit(self) -> None:
         """Start waiting sequences, in order, while they fit, and skip what others have read meanwhile."""
         for sequence in self.running:
-            if _is_before_shared_block(sequence):
+            if _is_before_shared_block(sequence) or sequence.num_cached < sequence.state.num_tokens:
                 self._release(sequence)
             if _is_reading(sequence) or not sequence.blocks:
                 self._reuse_prefix(sequence)
@@ -77,6 +77,7 @@ class Scheduler:
         if sequence.blocks:
             self.pool.trim(len(sequence.blocks))  # the latest conversation stays whole, however long
         sequence.blocks, sequence.num_cached = [], 0
+        sequence.state.clear()
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         num_missing = num_blocks_for(num_tokens) - len(sequence.blocks)

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,17 @@ class Clock:
     in_model: float = 0.0
 
 
+@dataclass
+class State:
+    """A cache that belongs to one sequence, on the runner that has no blocks. It can only grow or start again."""
+
+    cache: Any = None
+    num_tokens: int = 0
+
+    def clear(self) -> None:
+        self.cache, self.num_tokens = None, 0
+
+
 class Sequence:
     def __init__(
         self,
@@ -63,6 +74,7 @@ class Sequence:
         self.draft: list[int] = []
         self.choices: list[Choice] = []
         self.blocks: list[Block] = []
+        self.state = State()
         self.num_cached = 0
         self.num_reused = 0  # prompt tokens that came from the prefix cache
         self.num_passes = 0  # passes that picked a token

@@ -2,6 +2,6 @@
 
 from cgen.model.checkpoint import Checkpoint
 from cgen.model.load import load_runner
-from cgen.model.runner import Runner
+from cgen.model.runner import AnyRunner, Runner
 
-__all__ = ["Checkpoint", "Runner", "load_runner"]
+__all__ = ["AnyRunner", "Checkpoint", "Runner", "load_runner"]

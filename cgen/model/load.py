@@ -48,7 +48,9 @@ def load_runner(checkpoint: Checkpoint, device_name: str, quantize: bool, limits
         shape = config.num_hidden_layers, config.num_key_value_heads, head_dim(config)
         cache = kernels.new_cache(num_blocks, *shape, memory.cache_dtype(checkpoint, is_fp8), device)
         if is_triton:
-            return padded_runner(decoder, kernels, cache, limits.max_batch, _max_context(checkpoint, limits))
+            return padded_runner(
+                decoder, kernels, cache, limits.max_batch, limits.context_within(checkpoint.max_context)
+            )
         runner = Runner(decoder, kernels, cache)
         with ThreadPoolExecutor(1) as thread:  # the number of threads is a setting of the thread that asks for it
             thread.submit(_warm_up, runner, limits.num_threads).result()
@@ -71,10 +73,6 @@ def padded_runner(decoder: Decoder, kernels: ModuleType, cache: Tensor, max_batc
     return PaddedRunner(decoder, kernels, cache, max_batch, max_context)
 
 
-def _max_context(checkpoint: Checkpoint, limits: Limits) -> int:
-    return min(checkpoint.max_context, limits.max_context or checkpoint.max_context)
-
-
 def _count_blocks(checkpoint: Checkpoint, device: torch.device, is_fp8: bool, limits: Limits) -> int:
     block, weights = memory.block_bytes(checkpoint, is_fp8), memory.weight_bytes(checkpoint, is_fp8)
     if limits.kv_memory and limits.kv_memory < block:
@@ -82,7 +80,7 @@ def _count_blocks(checkpoint: Checkpoint, device: torch.device, is_fp8: bool, li
             f"kv_memory: {limits.kv_memory} bytes is too little memory; one block of the cache takes {block}"
         )
     free = max(0, memory.free_bytes(device) - WORKING_BYTES[device.type])
-    context = _max_context(checkpoint, limits)
+    context = limits.context_within(checkpoint.max_context)
     most = limits.max_batch * num_blocks_for(context) + num_blocks_for(limits.prefix_cache_tokens)
     count = min(most, int(limits.kv_memory or (free - weights) * CACHE_SHARE[device.type]) // block)
     if count < 1 or weights + count * block > free:

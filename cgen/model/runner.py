@@ -1,18 +1,59 @@
 """A whole Batch in one pass over the model."""
 
+import contextlib
+from collections.abc import Iterator
 from types import ModuleType
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cgen.batch import Batch
+from cgen.errors import ModelError
 from cgen.model.fused import Decoder
 from cgen.sample import Draw, Outcome
 from cgen_kernels import ops
 from cgen_kernels.types import Rows
 
 COMPILING = "Compiling the kernels (slow only the first time)"
+
+
+class AnyRunner(Protocol):
+    """What the engine needs of a runner. `Runner` explains each part."""
+
+    vocabulary_size: int
+    num_blocks: int
+    chunk: int
+    row_cost: float
+
+    def read(self, batch: Batch) -> Any: ...
+    def choose(self, read: Any, masks: list[np.ndarray | None], draws: list[Draw], /) -> list[Outcome]: ...
+    def copy_block(self, source: int, target: int) -> None: ...
+    def use_threads(self, count: int) -> None: ...
+
+
+def stack_masks(masks: list[np.ndarray | None]) -> np.ndarray | None:
+    """int32 [rows, words], or None if no row has a mask."""
+    if (some_mask := next((mask for mask in masks if mask is not None), None)) is None:
+        return None
+    return np.array([np.full_like(some_mask, -1) if mask is None else mask for mask in masks])
+
+
+def copy_block(cache: Tensor, source: int, target: int) -> None:
+    # torch would copy on its own threads, which then spin against the kernels'.
+    blocks = cache.view(torch.uint8).numpy() if cache.is_cpu else cache
+    blocks[target] = blocks[source]
+
+
+@contextlib.contextmanager
+def explaining_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            f"out of memory on {device} during a pass; free some, or load with a lower kv_memory"
+        ) from error
 
 
 class Runner:
@@ -34,16 +75,12 @@ class Runner:
         """An outcome for each row from `read`, under its mask. This runner leaves the draws to the host."""
         if not masks:
             return []
-        stacked = None
-        if (some_mask := next((mask for mask in masks if mask is not None), None)) is not None:
-            stacked = self._send(np.array([np.full_like(some_mask, -1) if mask is None else mask for mask in masks]))
+        stacked = None if (words := stack_masks(masks)) is None else self._send(words)
         logits = self._kernels.head(hidden, self._decoder.head, self._decoder.norm, stacked)
         return [Outcome(row) for row in logits.cpu().numpy()]
 
     def copy_block(self, source: int, target: int) -> None:
-        # torch would copy on its own threads, which then spin against the kernels'.
-        blocks = self._cache.view(torch.uint8).numpy() if self._cache.is_cpu else self._cache
-        blocks[target] = blocks[source]
+        copy_block(self._cache, source, target)
 
     def use_threads(self, count: int) -> None:
         """Set the number of threads for passes that the calling thread runs."""
