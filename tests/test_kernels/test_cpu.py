@@ -1,7 +1,9 @@
+import itertools
 import os
 import platform
 import subprocess
 import sys
+import weakref
 from types import SimpleNamespace
 
 import llvmlite.binding as llvm
@@ -12,9 +14,9 @@ import torch
 
 from cgen_kernels import cpu, ops, reference
 from cgen_kernels.cpu.tile import multiply_panel
-from cgen_kernels.types import BLOCK_SIZE, FP8, Attention, Norm, Rows, Sublayer
+from cgen_kernels.types import BLOCK_SIZE, FP8, GROUP_SIZE, Attention, Norm, Rows, Sublayer
 
-DTYPES = [FP8, torch.bfloat16, torch.float16, torch.float32]
+KINDS = [FP8, "static", "blocks", torch.bfloat16, torch.float16, torch.float32]
 
 
 @pytest.fixture(autouse=True)
@@ -26,20 +28,23 @@ def error(result, expected):
     return float((result - expected).norm() / expected.norm())
 
 
-def both(num_channels, num_inputs, dtype, bias=False, gated=False):
-    weight, scale = torch.randn(num_channels, num_inputs) / num_inputs**0.5, None
-    weight, scale = reference.quantize(weight) if dtype == FP8 else (weight.to(dtype), None)
+def both(num_channels, num_inputs, kind, bias=False, gated=False):
+    weight = torch.randn(num_channels, num_inputs) / num_inputs**0.5
+    weight, scale = reference.quantize(weight) if kind in (FP8, "static", "blocks") else (weight.to(kind), None)
+    if kind == "blocks":
+        scale = scale[:, None] * (torch.rand(num_channels, -(-num_inputs // GROUP_SIZE)) + 0.5)
+    input_scale = 0.013 if kind == "static" else None  # small enough that some inputs are clamped
     bias = torch.randn(num_channels) if bias else None
-    return [backend.pack(weight, scale, bias, gated=gated) for backend in (cpu, reference)]
+    return [backend.pack(weight, scale, bias, gated=gated, input_scale=input_scale) for backend in (cpu, reference)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("num_channels", "num_inputs"), [(192, 576), (70, 40), (2, 1)])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("num_channels", "num_inputs"), [(192, 576), (70, 40), (66, 131), (2, 1)])
 @pytest.mark.parametrize(
     ("bias", "gated", "residual"), [(False, False, True), (True, False, False), (True, True, True)]
 )
-def test_linear_matches_the_reference(dtype, num_channels, num_inputs, bias, gated, residual):
-    ours, theirs = both(num_channels, num_inputs, dtype, bias, gated)
+def test_linear_matches_the_reference(kind, num_channels, num_inputs, bias, gated, residual):
+    ours, theirs = both(num_channels, num_inputs, kind, bias, gated)
     for num_rows in [*range(1, 15), 50]:
         x = torch.randn(num_rows, num_inputs) * 3
         extra = torch.randn(num_rows, ours.num_outputs) if residual else None
@@ -47,10 +52,10 @@ def test_linear_matches_the_reference(dtype, num_channels, num_inputs, bias, gat
         assert error(cpu.linear(x, ours, residual=extra), expected) < 1e-5
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [(FP8, 1e-3), (torch.float32, 1e-6)])
+@pytest.mark.parametrize(("kind", "limit"), [(FP8, 1e-3), ("static", 1e-3), ("blocks", 1e-3), (torch.float32, 1e-6)])
 @pytest.mark.parametrize("width", [256, 40])
-def test_linear_norms_its_input(dtype, limit, width):
-    ours, theirs = both(64, width, dtype)
+def test_linear_norms_its_input(kind, limit, width):
+    ours, theirs = both(64, width, kind)
     x, norm = torch.randn(9, width) * 0.01, Norm(torch.randn(width), 1e-5)
     assert error(cpu.linear(x, ours, norm=norm), reference.linear(x, theirs, norm=norm)) < limit
 
@@ -66,13 +71,39 @@ def test_every_fp8_code_is_widened_and_every_tie_rounded_exactly():
     assert torch.equal(cpu.linear(x, cpu.pack(torch.eye(256).to(FP8), torch.ones(256))), codes.float() * scale[:, None])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_row_is_the_same_in_any_batch(dtype):
-    matrix, _ = both(256, 320, dtype, gated=True)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_row_is_the_same_in_any_batch(kind):
+    matrix, _ = both(256, 320, kind, gated=True)
     x, norm = torch.randn(40, 320), Norm(torch.randn(320), 1e-5)
     whole = cpu.linear(x, matrix, norm=norm)
     for num_rows in range(1, 27):
         assert torch.equal(cpu.linear(x[3 : 3 + num_rows], matrix, norm=norm), whole[3 : 3 + num_rows])
+
+
+def test_a_large_input_costs_only_its_own_group_its_precision():
+    x = torch.cat([torch.full((1, GROUP_SIZE), 448e6), torch.full((1, GROUP_SIZE), 448.0)], dim=1)
+    matrix = cpu.pack(torch.eye(2 * GROUP_SIZE).to(FP8), torch.ones(2 * GROUP_SIZE, 2))
+    torch.testing.assert_close(cpu.linear(x, matrix), x)
+
+
+def test_a_matrix_is_freed_and_leaves_nothing_to_the_next_one_in_its_place():
+    for num_inputs in range(32, 320, 32):
+        x, matrix = torch.ones(1, num_inputs), cpu.pack(torch.ones(64, num_inputs))
+        assert cpu.linear(x, matrix).unique().tolist() == [num_inputs]
+        data = weakref.ref(matrix.data)
+        del matrix
+        assert data() is None
+
+
+@pytest.mark.parametrize("kind", ["static", "blocks"])
+def test_a_quantized_head_is_masked(kind):
+    ours, theirs = both(201, 300, kind)
+    x, norm = torch.randn(15, 300), Norm(torch.ones(300), 1e-5)
+    masks = torch.randint(-(2**31), 2**31, (15, 7)).int()
+    masks[:, 1:4] = 0
+    torch.testing.assert_close(
+        cpu.head(x, ours, norm, masks), reference.head(x, theirs, norm, masks), atol=2e-2, rtol=0
+    )
 
 
 @pytest.mark.parametrize("vocabulary", [256, 201])
@@ -127,13 +158,15 @@ def test_attention_matches_the_reference_however_it_is_cut(
 
 
 def test_a_fused_stack_equals_its_separate_operations_on_any_number_of_threads():
+    kinds = itertools.cycle([FP8, "blocks", "static"])
+
     def sublayer(attention):
-        expand = both(256, 64, FP8, bias=True, gated=not attention)[0]
-        return Sublayer(Norm(torch.randn(64), 1e-5), expand, attention, both(64, 128, FP8)[0])
+        expand = both(256, 320, next(kinds), bias=True, gated=not attention)[0]
+        return Sublayer(Norm(torch.randn(320), 1e-5), expand, attention, both(320, 128, next(kinds))[0])
 
     sublayers = [sublayer(attention) for layer in range(2) for attention in (Attention(layer, 4, 2, 32), None)]
     assert cpu.can_fuse(sublayers)
-    x, angles = torch.randn(40, 64), torch.randn(40, 16)
+    x, angles = torch.randn(40, 320), torch.randn(40, 16)
     places = torch.arange(40).int(), torch.tensor([0, 40]).int(), torch.tensor([[1, 0]]).int()
     rows, results = Rows(*places, angles.cos(), angles.sin(), 40), []
     for kernels, num_threads in [(SimpleNamespace(linear=cpu.linear, attend=cpu.attend), 1), (cpu, 1), (cpu, 64)]:

@@ -1,6 +1,10 @@
-"""Linear layers and the output head."""
+"""Linear layers and the output head.
 
-from typing import Any
+A span is a stretch of inputs that share their scales: all of them, unless the weights are quantized in blocks.
+"""
+
+import weakref
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -8,20 +12,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cgen_kernels.cpu.memory import address, array_at, operand_type, scratch
+from cgen_kernels.cpu.memory import address, array_at, operand_type
 from cgen_kernels.cpu.pack import STRIP
 from cgen_kernels.cpu.quantize import quantize_row
 from cgen_kernels.cpu.target import kernel, routine
 from cgen_kernels.cpu.team import claim, join, launch, look_ahead
-from cgen_kernels.cpu.tile import CHUNK, MAX_ROWS, PANEL, multiply_panel
+from cgen_kernels.cpu.tile import CHUNK, LINE, MAX_ROWS, PANEL, multiply_panel
 from cgen_kernels.cpu.vector import LANES, exp, keep_lanes, load, prefetch, store
-from cgen_kernels.types import Matrix, Norm
+from cgen_kernels.types import GROUP_SIZE, Matrix, Norm
 
 PREFETCH_BYTES = 12288
 LINEAR_PHASES = 2
-_FIELDS = ("weights", "scale", "bias", "gains", "num_inputs", "num_strips", "gated", "following", "following_bytes")
-LINEAR = np.dtype([*((name, np.int64) for name in _FIELDS), ("eps", np.float64)])
+_ADDRESSES = ("weights", "scale", "bias", "gains", "following")
+_SIZES = ("following_bytes", "num_inputs", "length", "span", "num_spans", "num_strips", "gated")
+LINEAR = np.dtype(
+    [*((name, np.int64) for name in _ADDRESSES + _SIZES), ("input_scale", np.float64), ("eps", np.float64)]
+)
 NO_MASKS = np.empty((0, 0), np.int32)
+_TILE = MAX_ROWS * STRIP
+_SCALES_AHEAD = PREFETCH_BYTES // GROUP_SIZE  # as far on as the weights that they belong to
+_PLANS: dict[int, "_Plan"] = {}  # by the id of a living matrix
+
+
+class _Plan(NamedTuple):
+    """What each product with one matrix would otherwise work out anew."""
+
+    job: np.ndarray  # without a norm
+    like: np.ndarray  # of the weights' type
+    operand: np.ndarray  # of the type in which rows meet them
+    width: int  # of the result, with its padding
 
 
 def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
@@ -38,30 +57,35 @@ def head(x: Tensor, matrix: Matrix, norm: Norm, masks: Tensor | None = None) -> 
 
 def describe_linear(matrix: Matrix, norm: Norm | None, following: Matrix | None = None) -> tuple[Any, ...]:
     """The fields of a LINEAR record. Threads that wait start on fetching the `following` matrix."""
-    tensors = matrix.data, matrix.scale, matrix.bias, norm.weight if norm else None
-    ahead = (address(following.data), following.data.nbytes) if following else (0, 0)
-    return *map(address, tensors), matrix.num_inputs, len(matrix.data), matrix.gated, *ahead, norm.eps if norm else 0.0
+    ahead = following.data if following else None
+    tensors = matrix.data, matrix.scale, matrix.bias, norm.weight if norm else None, ahead
+    length = matrix.num_inputs + -matrix.num_inputs % CHUNK
+    span = GROUP_SIZE if matrix.has_groups else length
+    sizes = matrix.num_inputs, length, span, -(-length // span), len(matrix.data), matrix.gated
+    numbers = matrix.input_scale or 0.0, norm.eps if norm else 0.0
+    return *map(address, tensors), 0 if ahead is None else ahead.nbytes, *sizes, *numbers
+
+
+def _plan(matrix: Matrix) -> _Plan:
+    like, job = matrix.data.numpy().flat[:0], np.array([describe_linear(matrix, None)], LINEAR)
+    plan = _Plan(job, like, like.astype(operand_type(like)), len(matrix.data) * (PANEL if matrix.gated else STRIP))
+    _PLANS[id(matrix)] = plan
+    weakref.finalize(matrix, _PLANS.pop, id(matrix), None)
+    return plan
 
 
 def _apply(x: Tensor, matrix: Matrix, norm: Norm | None, residual: Tensor | None, masks: np.ndarray) -> Tensor:
+    job, like, operand, width = _PLANS.get(id(matrix)) or _plan(matrix)
     if num_missing := -matrix.num_inputs % CHUNK:
         x = pad(x, (0, num_missing))
         norm = norm and Norm(pad(norm.weight, (0, num_missing)), norm.eps)
-    rows, weights = x.contiguous().numpy(), matrix.data.numpy()
-    width = len(weights) * (PANEL if matrix.gated else STRIP)
+    if norm:
+        job = np.array([describe_linear(matrix, norm)], LINEAR)
+    rows = x.numpy()
+    # The kernel checks no bounds.
+    assert rows.dtype == np.float32 and rows.shape[1:] == (matrix.num_inputs + num_missing,)
     out = np.empty((len(rows), width), np.float32) if residual is None else residual.contiguous().numpy()
-    launch(
-        _linear,
-        LINEAR_PHASES,
-        np.array([describe_linear(matrix, norm)], LINEAR),
-        weights.ravel(),
-        rows.ravel(),
-        out.ravel(),
-        residual is not None,
-        masks,
-        scratch(rows.size, operand_type(weights)),
-        np.empty(len(rows), np.float32),
-    )
+    launch(_linear, LINEAR_PHASES, job, like, operand, rows.ravel(), out.ravel(), residual is not None, masks)
     return torch.from_numpy(out if width == matrix.num_outputs else out[:, : matrix.num_outputs].copy())
 
 
@@ -71,13 +95,15 @@ def _linear(
     progress: np.ndarray,
     jobs: np.ndarray,
     like: np.ndarray,
+    operand: np.ndarray,
     x: np.ndarray,
     out: np.ndarray,
     accumulate: bool,
     masks: np.ndarray,
-    chunks: np.ndarray,
-    row_scales: np.ndarray,
 ) -> None:
+    room = np.empty(len(x) + LINE, operand.dtype)
+    chunks = room[-np.int64(room.ctypes.data) % LINE // room.itemsize :]
+    row_scales = np.empty((len(x) // jobs[0].length, jobs[0].num_spans), np.float32)
     for thread in numba.prange(num_threads):
         member = join(thread, num_threads)
         run_linear(progress, member, jobs[0], like, x, out, accumulate, masks, chunks, row_scales)
@@ -96,25 +122,27 @@ def run_linear(
     chunks: np.ndarray,
     row_scales: np.ndarray,
 ) -> None:
-    """One thread's share of a LINEAR `job`, whose weights have the type of `like`. The last two arrays are scratch."""
-    num_rows, length = len(row_scales), job.num_inputs + -job.num_inputs % CHUNK
-    gains = array_at(job.gains, length, x)
+    """One thread's share of a LINEAR `job`, whose weights have the type of `like`.
+
+    The last two arrays are scratch; `row_scales` is [rows, at least the job's spans].
+    """
+    num_rows, length, span, num_spans = len(row_scales), job.length, job.span, job.num_spans
     row = claim(progress, member, num_rows)
     while row >= 0:
-        row_scales[row] = quantize_row(x, row, num_rows, gains, job.num_inputs, job.eps, like, chunks)
+        quantize_row(job, x, row, like, chunks, row_scales)
         row = claim(progress, member, num_rows)
 
     weights = array_at(job.weights, job.num_strips * STRIP * length, like)
-    scale = array_at(job.scale, job.num_strips * STRIP, out)
+    scale = array_at(job.scale, job.num_strips * STRIP * num_spans, out)
     num_tiles = -(-num_rows // MAX_ROWS)
-    sums = np.empty(MAX_ROWS * STRIP, np.float32)
+    sums = np.empty(2 * _TILE, np.float32)  # a tile's totals, then the sums of its latest span
     look_ahead(member, job.following, job.following_bytes)
     strip = claim(progress, member, job.num_strips)
     while strip >= 0:
         # Waiting for these after the product would stop the stream of weights.
         for lane in range(0, STRIP, LANES):
             if len(scale):
-                prefetch(scale, strip * STRIP + lane)
+                prefetch(scale, strip * STRIP * num_spans + lane)
             prefetch(out, strip * (PANEL if job.gated else STRIP) + lane)
         for tile in range(num_tiles):
             top, bottom = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
@@ -122,14 +150,43 @@ def run_linear(
             for row in range(top, bottom):
                 wanted |= _strip_mask(masks, row, strip)
             for panel in range(2):
-                if (wanted >> (panel * PANEL)) & 0xFFFFFFFF:
+                if not (wanted >> (panel * PANEL)) & 0xFFFFFFFF:
+                    continue
+                for index in range(num_spans):
+                    first, total = index * span, panel * PANEL
+                    latest = total + _TILE if index else total
                     multiply_panel(
-                        sums, panel * PANEL, STRIP, chunks, top * CHUNK, num_rows * CHUNK, weights,
-                        (2 * strip + panel) * PANEL * length, PREFETCH_BYTES // weights.itemsize, bottom - top,
-                        length // CHUNK, False,
+                        sums, latest, STRIP, chunks, top * CHUNK + first * num_rows, num_rows * CHUNK, weights,
+                        ((2 * strip + panel) * length + first) * PANEL, PREFETCH_BYTES // weights.itemsize,
+                        bottom - top, min(span, length - first) // CHUNK, False,
                     )  # fmt: skip
-            _finish(job, sums, strip, top, bottom, row_scales, accumulate, masks, out)
+                    if like.itemsize == 1:
+                        at = ((2 * strip + panel) * num_spans + index) * PANEL
+                        _add_span(sums, total, latest, scale, at, row_scales, top, bottom, index)
+            _finish(job, sums, strip, top, bottom, accumulate, masks, out)
         strip = claim(progress, member, job.num_strips)
+
+
+@routine
+def _add_span(
+    sums: np.ndarray,
+    total: int,
+    latest: int,
+    scale: np.ndarray,
+    at: int,
+    row_scales: np.ndarray,
+    top: int,
+    bottom: int,
+    index: int,
+) -> None:
+    """Give one panel's sums over span `index` both their scales, and add them to its totals."""
+    for lane in range(0, PANEL, LANES):
+        prefetch(scale, at + lane + _SCALES_AHEAD)
+        factors = load(scale, at + lane)
+        for row in range(bottom - top):
+            place = row * STRIP + lane
+            value = load(sums, latest + place) * row_scales[np.uint64(top + row), np.uint64(index)] * factors
+            store(sums, total + place, value + load(sums, total + place) if index else value)
 
 
 @routine
@@ -139,23 +196,17 @@ def _finish(
     strip: int,
     top: int,
     bottom: int,
-    row_scales: np.ndarray,
     accumulate: bool,
     masks: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Take one tile from its sums to `out`: scales, bias, gate, residual and mask."""
-    scale, bias = array_at(job.scale, job.num_strips * STRIP, out), array_at(job.bias, job.num_strips * STRIP, out)
+    """Take one tile from its totals to `out`: bias, gate, residual and mask."""
+    bias = array_at(job.bias, job.num_strips * STRIP, out)
     width = PANEL if job.gated else STRIP
     for row in range(top, bottom):
         source, kept = (row - top) * STRIP, _strip_mask(masks, row, strip)
-        for lane in range(0, STRIP, LANES):
-            value = load(sums, source + lane)
-            if len(scale):
-                value = value * row_scales[row] * load(scale, strip * STRIP + lane)
-            if len(bias):
-                value = value + load(bias, strip * STRIP + lane)
-            store(sums, source + lane, value)
+        for lane in range(0, STRIP if len(bias) else 0, LANES):
+            store(sums, source + lane, load(sums, source + lane) + load(bias, strip * STRIP + lane))
         for lane in range(0, width, LANES):
             value, target = load(sums, source + lane), (row * job.num_strips + strip) * width + lane
             if job.gated:

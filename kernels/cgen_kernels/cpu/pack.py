@@ -16,7 +16,14 @@ from cgen_kernels.types import FP8, Matrix
 STRIP = 2 * PANEL
 
 
-def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+def pack(
+    weight: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    gated: bool = False,
+    input_scale: float | None = None,
+) -> Matrix:
     """See `reference.pack`. In a gated strip, the first panel gates the second."""
     num_channels, num_inputs = weight.shape
     source = weight.contiguous().view(STORAGE[weight.dtype])
@@ -31,6 +38,8 @@ def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None
     parts = np.pad(parts, ((0, 0), (0, -parts.shape[1] % (PANEL if gated else STRIP))), mode="edge")
     channels = parts.reshape(len(parts), -1, PANEL).swapaxes(0, 1).ravel()
     scale, bias = (None if each is None else torch.from_numpy(each.numpy()[channels]) for each in (scale, bias))
+    if scale is not None and scale.ndim > 1:  # in the order of reading: [panels, spans, 32 channels]
+        scale = torch.from_numpy(scale.numpy().reshape(len(scale) // PANEL, PANEL, -1).swapaxes(1, 2).copy())
     if weight.dtype == FP8 and group == 2:
         channels = channels.reshape(-1, 2, 4, 4).swapaxes(1, 2).ravel()  # the order that the widening shuffle undoes
 
@@ -38,7 +47,7 @@ def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None
     unit = f"u{group * source.itemsize}"  # a group moves as one integer
     panels = data.numpy().view(unit).reshape(len(channels) // PANEL, -1, PANEL)
     launch(_transpose, 0, source.numpy().view(unit), channels, panels)
-    return Matrix(data, scale, bias, num_inputs, num_channels // (1 + gated), gated)
+    return Matrix(data, scale, bias, num_inputs, num_channels // (1 + gated), gated, input_scale)
 
 
 def embed(tokens: Tensor, matrix: Matrix) -> Tensor:

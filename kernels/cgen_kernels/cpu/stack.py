@@ -35,6 +35,7 @@ def fuse(sublayers: Sequence[Sublayer]) -> Stack:
         [describe_linear(each.project, None, later) for each, later in zip(sublayers, following, strict=True)], LINEAR
     )
     widest = max(matrix.num_outputs for matrix in _matrices(sublayers))
+    num_spans = max(expands["num_spans"].max(), projects["num_spans"].max())
 
     like = sublayers[0].expand.data.numpy().ravel()
     buffers: list[np.ndarray] = []  # kept between passes, since fresh pages are slow to touch
@@ -53,7 +54,7 @@ def fuse(sublayers: Sequence[Sublayer]) -> Stack:
             stream.reshape(-1, copy=False),
             NO_MASKS,
             *buffers,
-            np.empty(len(stream), np.float32),
+            np.empty((len(stream), num_spans), np.float32),
             *describe_pass(rows, cache),
         )
         return x
