@@ -36,7 +36,7 @@ _TEXT = {
     "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
     "granitemoehybrid": _LOCAL | _MAMBA | {"shared_intermediate_size": 32},
-    "jamba": _EXPERTS | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "jamba": _EXPERTS | {"attn_layer_period": 2, "attn_layer_offset": 1},
     "gpt_oss": _LOCAL | _SLIDING | {"max_position_embeddings": 131072},
     "gpt2": {},
 }

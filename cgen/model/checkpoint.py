@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from cgen.errors import ModelError
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "LICENSE*", "NOTICE*"]
+CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+UNSTATED_CONTEXT = 8192  # for models whose positions have no limit, such as Mamba
 SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -32,6 +34,10 @@ class Stored(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype == "F8_E4M3"
+
 
 class Progress(tqdm):
     """A bar that shows only on a terminal, and only for work that takes a while."""
@@ -43,7 +49,7 @@ class Progress(tqdm):
 
 
 class Checkpoint:
-    """Weights are fetched only when they are first asked for."""
+    """Weights are fetched only when they are first asked for. `config` is the text side of `outer_config`."""
 
     def __init__(self, model: str) -> None:
         self.name = model
@@ -51,22 +57,28 @@ class Checkpoint:
         self.folder = Path(model).expanduser() if self._is_local else self._download(SMALL_FILES)
         if not (self.folder / "config.json").is_file():
             raise ModelError(f"{model}: no config.json; give a folder or hub model in transformers' format")
-        with self._reading("config.json"):
-            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        with self.reading("config.json"):
+            self.outer_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            self.config = self.outer_config.get_text_config(decoder=True)
+        self.is_multimodal = self.config is not self.outer_config
+        for name in ("dtype", "tie_word_embeddings", "quantization_config", "compression_config"):
+            if not getattr(self.config, name, None) and (value := getattr(self.outer_config, name, None)):
+                setattr(self.config, name, value)
         self._generation = self.read_json("generation_config.json")
 
     @property
     def max_context(self) -> int:
-        return int(self.config.max_position_embeddings)
+        stated = (getattr(self.config, name, None) or 0 for name in CONTEXT_SETTINGS)
+        return next((int(length) for length in stated if length > 0), UNSTATED_CONTEXT)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """An empty dict if there is no such file."""
-        with self._reading(name):
+        with self.reading(name):
             return dict(json.loads(path.read_bytes())) if (path := self.folder / name).exists() else {}
 
     def load_tokenizer(self) -> Any:
-        with self._reading("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
+        with self.reading("the tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=self.outer_config, trust_remote_code=False)
         # With its files missing, transformers can hand back an empty tokenizer.
         if not len(tokenizer.all_special_ids) + 2 < len(tokenizer) <= self.config.vocab_size:
             raise ModelError(
@@ -86,6 +98,7 @@ class Checkpoint:
         named = [
             self._generation.get("eos_token_id"),
             getattr(self.config, "eos_token_id", None),
+            getattr(self.outer_config, "eos_token_id", None),
             tokenizer.eos_token_id,
         ]
         named += map(tokenizer.get_added_vocab().get, markers)
@@ -96,7 +109,7 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> dict[str, Stored]:
-        with self._reading(INDEX_FILE):
+        with self.reading(INDEX_FILE):
             files = sorted(set(self.read_json(INDEX_FILE).get("weight_map", {}).values())) or [SINGLE_FILE]
             if outside := [name for name in files if Path(name).name != name]:
                 raise ValueError(f"{outside[0]} lies outside the checkpoint")
@@ -106,22 +119,27 @@ class Checkpoint:
         for name in files:
             if not (self.folder / name).is_file():
                 raise ModelError(f"{self.name}: {name} is missing; cgen reads weights from safetensors files only")
-            with self._reading(name), safe_open(self.folder / name, "pt") as file:
+            with self.reading(name), safe_open(self.folder / name, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     view = file.get_slice(key)
                     tensors[key] = Stored(self.folder / name, tuple(view.get_shape()), view.get_dtype())
         return tensors
 
-    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        """One tensor. Each has its own mapping of the file, so that its pages go when it does."""
+    def stored(self, name: str) -> Stored:
         if name not in self.tensors:
             raise ModelError(f"{self.name}: the tensor {name} is missing; the checkpoint is incomplete")
-        stored = self.tensors[name]
-        if shape is not None and stored.shape != shape:
-            raise ModelError(
-                f"{self.name}: {name} has shape {list(stored.shape)}, and config.json implies {list(shape)}"
-            )
-        with self._reading(stored.file.name), safe_open(stored.file, "pt") as file:
+        return self.tensors[name]
+
+    def check_shape(self, name: str, shape: Sequence[int], implied: Sequence[int]) -> None:
+        if list(shape) != list(implied):
+            raise ModelError(f"{self.name}: {name} has shape {list(shape)}, and config.json implies {list(implied)}")
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """One tensor. Each has its own mapping of the file, so that its pages go when it does."""
+        stored = self.stored(name)
+        if shape is not None:
+            self.check_shape(name, stored.shape, shape)
+        with self.reading(stored.file.name), safe_open(stored.file, "pt") as file:
             return file.get_tensor(name)
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
@@ -147,7 +165,7 @@ class Checkpoint:
             raise ModelError(f"{self.name}: the download failed ({_first_line(error)}); {advice}") from error
 
     @contextlib.contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
+    def reading(self, what: str) -> Iterator[None]:
         try:
             yield
         except ModelError:

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from cgen.model.checkpoint import Checkpoint
-from cgen.model.fused import head_dim
+from cgen.model.fused import MODEL_TYPES, head_dim
 from cgen_kernels.types import BLOCK_SIZE
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -28,10 +28,14 @@ def free_bytes(device: torch.device) -> int:
 def weight_bytes(checkpoint: Checkpoint, is_fp8: bool) -> int:
     """From the config alone, so that a model too large is refused before it is downloaded."""
     config = checkpoint.config
+    own_size = own_dtype(checkpoint).itemsize
+    if config.model_type not in MODEL_TYPES:
+        from cgen.model.skeleton import count_bytes, skeleton  # transformers' models take a second to import
+
+        return count_bytes(skeleton(checkpoint), 1 if is_fp8 else own_size, own_size)
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * head_dim(config)
     in_layers = config.num_hidden_layers * config.hidden_size * (heads + 3 * config.intermediate_size)
     in_tables = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
-    own_size = own_dtype(checkpoint).itemsize
     return int(in_layers * (1 if is_fp8 else own_size) + in_tables * own_size)
 
 

@@ -1,0 +1,82 @@
+"""Mixtures of experts on cgen's kernels. A pass reads only the experts that its rows chose."""
+
+import functools
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.activations import ACT2CLS
+from transformers.integrations.moe import _default_apply_gate
+
+from cgen_kernels.types import Matrix
+
+
+class Expert(NamedTuple):
+    expand: tuple[Matrix, ...]  # gate and up are apart only if they round their inputs differently
+    project: Matrix
+
+
+def has_silu_gate(stock: Any) -> bool:
+    """Whether the kernels' gate computes what these experts of transformers do."""
+    is_plain = getattr(type(stock), "_apply_gate", _default_apply_gate) is _default_apply_gate
+    is_silu = type(getattr(stock, "act_fn", None)) in (ACT2CLS["silu"], nn.SiLU)
+    return is_plain and is_silu and getattr(stock, "has_gate", True)
+
+
+class Experts(nn.Module):
+    """Follows transformers' interface for experts. `stock` is their module, left with its activation and no matrices."""
+
+    def __init__(self, kernels: ModuleType, experts: list[Expert], stock: Any) -> None:
+        super().__init__()
+        self.kernels, self.experts, self.stock = kernels, experts, stock
+        self.num_experts = len(experts)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """[rows, width], and each row's experts and their weights, [rows, k], to [rows, width]."""
+        inputs = hidden_states[:, None].expand(-1, top_k_index.shape[1], -1)
+        return _add_up(self.each(inputs, top_k_index) * top_k_weights[:, :, None])
+
+    def each(self, inputs: Tensor, choices: Tensor) -> Tensor:
+        """Take `inputs` [rows, k, width] through the experts `choices` [rows, k]."""
+        ids = choices.cpu().numpy().ravel()
+        order = torch.from_numpy(ids.argsort(kind="stable")).to(inputs.device)
+        used, counts = np.unique(ids, return_counts=True)
+        groups = inputs.flatten(0, 1)[order].split(counts.tolist())
+        results = torch.cat([self._run(self.experts[index], rows) for index, rows in zip(used, groups, strict=True)])
+        if getattr(self.stock, "has_post_expert_norm", False):
+            results = self.stock._apply_post_expert_norm(results, choices.flatten()[order])
+        return torch.empty_like(results).index_copy_(0, order, results).view(*choices.shape, -1)
+
+    def _run(self, expert: Expert, x: Tensor) -> Tensor:
+        first, *others = expert.expand
+        inner = self.kernels.linear(x, first)
+        if others:
+            inner = torch.cat([inner, *(self.kernels.linear(x, matrix) for matrix in others)], dim=1)
+        if not getattr(self.stock, "has_gate", True):
+            inner = self.stock.act_fn(inner)
+        elif not first.gated:
+            inner = getattr(type(self.stock), "_apply_gate", _default_apply_gate)(self.stock, inner)
+        return self.kernels.linear(inner, expert.project)
+
+
+class InputWeightedMixture(nn.Module):
+    """Llama 4's layer, which weights an expert's input. Its stock code runs every expert on every row."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.experts, self.router, self.shared_expert = stock.experts, stock.router, stock.shared_expert
+        self.top_k = stock.top_k
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        x = hidden_states.flatten(0, -2)
+        scores, logits = self.router(x)
+        choices = logits.topk(self.top_k).indices
+        inputs = x[:, None] * scores.gather(1, choices)[:, :, None]
+        return self.shared_expert(x) + _add_up(self.experts.each(inputs, choices)), logits
+
+
+def _add_up(terms: Tensor) -> Tensor:
+    """Over dimension 1. The order of `sum` can change with the number of rows."""
+    return functools.reduce(torch.add, terms.unbind(1))
