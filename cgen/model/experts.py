@@ -71,9 +71,10 @@ class InputWeightedMixture(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         x = hidden_states.flatten(0, -2)
-        scores, logits = self.router(x)
-        choices = logits.topk(self.top_k).indices
-        inputs = x[:, None] * scores.gather(1, choices)[:, :, None]
+        _, logits = self.router(x)
+        best, choices = logits.topk(self.top_k)
+        # torch's own sigmoid rounds the last few numbers of a batch in another way.
+        inputs = x[:, None] * (1 + (-best).exp()).reciprocal()[:, :, None]
         return self.shared_expert(x) + _add_up(self.experts.each(inputs, choices)), logits
 
 

@@ -34,7 +34,7 @@ class Sources:
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._checkpoint, self._model, self._state = checkpoint, model, model.state_dict()
         self._modules = dict(model.named_modules(remove_duplicate=False))  # as they are before any is replaced
-        self._base = next((name for name, child in model.named_children() if isinstance(child, PreTrainedModel)), "")
+        self.base = next((name for name, child in model.named_children() if isinstance(child, PreTrainedModel)), "")
         transforms = get_model_conversion_mapping(model)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         if checkpoint.is_multimodal:
@@ -99,7 +99,7 @@ class Sources:
         if not self._checkpoint.is_multimodal:
             return ""
         table = self._model.get_input_embeddings()
-        ending = next(name for name, module in self._modules[self._base].named_modules() if module is table) + ".weight"
+        ending = next(name for name, module in self._modules[self.base].named_modules() if module is table) + ".weight"
         names = [name for name in self._checkpoint.tensors if name.endswith(f".{ending}")]
         if len(names) > 1:
             names = [name for name in names if self._checkpoint.tensors[name].shape == table.weight.shape]
@@ -112,16 +112,16 @@ class Sources:
         if not self.text_prefix:
             return name
         if name.startswith(self.text_prefix):
-            return f"{self._base}.{name.removeprefix(self.text_prefix)}"
-        beside = name.removeprefix(self.text_prefix.removesuffix(f"{self._base}."))
+            return f"{self.base}.{name.removeprefix(self.text_prefix)}"
+        beside = name.removeprefix(self.text_prefix.removesuffix(f"{self.base}."))
         top = beside.partition(".")[0]
-        return beside if top != self._base and top in self._model._modules else None
+        return beside if top != self.base and top in self._model._modules else None
 
     def _place(self, name: str) -> None:
         if (text_name := self._text_name(name)) is None:
             self.skipped.append(name)
             return
-        key, pattern = rename_source_key(text_name, self._renamings, self._converters, self._base, self._state)
+        key, pattern = rename_source_key(text_name, self._renamings, self._converters, self.base, self._state)
         if key not in self._state and text_name in self._state:
             key, pattern = text_name, None
         if key in self._state and pattern is None and key not in self.names:
