@@ -14,7 +14,7 @@ from triton_device import DEVICE, ON_GPU, needs_gpu
 from cgen_kernels import cuda, reference
 from cgen_kernels.cuda import card
 from cgen_kernels.cuda.quantize import quantize
-from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, Attention, Norm, Rows
+from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, GROUP_SIZE, Attention, Norm, Rows
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 # Tensor cores add FP8 products in a short format; the interpreter does not.
@@ -55,12 +55,15 @@ def random_norm(width):
     return Norm(torch.rand(width) + 0.5, 1e-2)
 
 
-def random_matrices(num_outputs, num_inputs, dtype, *, gated=False, biased=False):
+def random_matrices(num_outputs, num_inputs, dtype, *, gated=False, biased=False, scheme="dynamic"):
     """The same weights packed by the backend and by the reference."""
     weight = torch.randn(num_outputs * (1 + gated), num_inputs) * num_inputs**-0.5
-    parts = reference.quantize(weight) if dtype == FP8 else (weight.to(dtype), None)
-    parts = (*parts, torch.randn(len(weight)) if biased else None)
-    return cuda.pack(*map(move, parts), gated=gated), reference.pack(*parts, gated=gated)
+    weight, scale = reference.quantize(weight) if dtype == FP8 else (weight.to(dtype), None)
+    if scheme == "block":
+        scale = scale[:, None] * (0.5 + torch.rand(len(weight), -(-num_inputs // GROUP_SIZE)))
+    parts = weight, scale, torch.randn(len(weight)) if biased else None
+    options = {"gated": gated, "input_scale": 0.004 if scheme == "static" else None}  # low enough to clip some inputs
+    return cuda.pack(*map(move, parts), **options), reference.pack(*parts, **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, *([FP8] if card.capability(DEVICE) >= card.ADA else [])], ids=str)
@@ -71,7 +74,7 @@ def test_quantize_gives_the_codes_of_the_reference(dtype):
     x = torch.stack([edges, edges * 0, *(torch.randn_like(edges) * size for size in (1e-9, 1e-3, 1, 1e20))])
     codes, scales = quantize(move(x), None, dtype, scaled=True)
     expected_codes, expected_scales = reference.quantize(x)
-    assert torch.equal(scales.cpu(), expected_scales)
+    assert torch.equal(scales.cpu()[:, 0], expected_scales)
     assert torch.equal(codes.cpu().float(), expected_codes.float())
 
 
@@ -120,6 +123,21 @@ def test_a_linear_row_is_the_same_in_any_pass(weight_type, num_outputs, num_inpu
     whole = cuda.linear(x, matrix, norm=norm, residual=residual.clone())
     for part in [slice(129, 130), slice(3, 8), slice(50, 70)]:
         assert torch.equal(cuda.linear(x[part], matrix, norm=norm, residual=residual[part].clone()), whole[part])
+
+
+@pytest.mark.parametrize("weight_type", [FP8, "widened FP8"], ids=str, indirect=True)
+@pytest.mark.parametrize("scheme", ["static", "block"])
+@pytest.mark.parametrize(
+    ("num_rows", "num_outputs", "num_inputs", "gated"),
+    [(3, 40, 48, False), (18, 48, 2192, True), *on_gpu((300, 4096, 14336, False), (300, 14336, 4096, True))],
+)
+def test_static_and_block_scales(weight_type, scheme, num_rows, num_outputs, num_inputs, gated):
+    matrix, plain = random_matrices(num_outputs, num_inputs, weight_type, gated=gated, biased=True, scheme=scheme)
+    x, norm = torch.randn(num_rows, num_inputs) * torch.linspace(0.01, 3, num_inputs), random_norm(num_inputs)
+    whole = cuda.linear(move(x), matrix, norm=move(norm))
+    assert error(whole, reference.linear(x, plain, norm=norm)) < TOLERANCE
+    for part in [slice(1, 2), slice(1, 40)]:
+        assert torch.equal(cuda.linear(move(x[part]), matrix, norm=move(norm)), whole[part])
 
 
 @pytest.mark.parametrize(

@@ -45,11 +45,18 @@ MANY_ROWS = Tile(num_channels=128, num_rows=128, num_warps=8, num_stages=3)
 MANY_ROWS_LEAN = Tile(num_channels=64, num_rows=64, num_warps=8, num_stages=3)
 
 
-def pack(weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+def pack(
+    weight: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    gated: bool = False,
+    input_scale: float | None = None,
+) -> Matrix:
     """As `reference.pack`, whose layout the kernel reads."""
     if refusal := card.refusal(weight.device):
         raise RuntimeError(refusal)
-    return reference.pack(weight, _contiguous(scale), _contiguous(bias), gated=gated)
+    return reference.pack(weight, _contiguous(scale), _contiguous(bias), gated=gated, input_scale=input_scale)
 
 
 def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
@@ -93,7 +100,14 @@ def _multiply(
     result = x.new_empty(num_rows, matrix.num_outputs)
     segment_sums = x.new_empty(num_rows, num_tiles, num_segments, tile.num_channels) if split else None
     with torch.cuda.device_of(x):
-        rounded, row_scales = quantize(x, norm, torch.float16 if widen else weights.dtype, scaled=is_fp8)
+        rounded, row_scales = quantize(
+            x,
+            norm,
+            torch.float16 if widen else weights.dtype,
+            scaled=is_fp8,
+            grouped=matrix.has_groups,
+            fixed_scale=matrix.input_scale,
+        )
         for job, depth in [(SUM_SEGMENT, num_segments), (ADD_SEGMENTS, 1)] if split else [(WHOLE, 1)]:
             # Rows vary fastest, so that the programs that read the same weights run together.
             _matmul_kernel[(triton.cdiv(num_rows, tile.num_rows), num_tiles, depth)](
@@ -113,6 +127,7 @@ def _multiply(
                 NUM_MASK_WORDS=0 if masks is None else masks.shape[1],
                 GATED=matrix.gated,
                 WIDEN=widen,
+                NUM_GROUPS=num_steps if matrix.has_groups else 0,
                 NUM_SEGMENTS=num_segments,
                 SEGMENT_STEPS=triton.cdiv(num_steps, num_segments),
                 STEP=step,
@@ -136,6 +151,8 @@ def _widen(codes: tl.tensor) -> tl.tensor:
 def _sum_segment(
     channel_starts: tl.tensor,
     row_starts: tl.tensor,
+    channel_scales: tl.tensor,
+    row_scales: tl.tensor,
     is_row: tl.tensor,
     segment: tl.tensor,
     NUM_INPUTS: tl.constexpr,
@@ -153,7 +170,11 @@ def _sum_segment(
         x = tl.load(row_starts[None, :] + inputs[:, None], is_row[None, :] & is_input[:, None], 0.0)
         if WIDEN:
             weights = _widen(weights)
-        if weights.dtype.is_fp8():
+        if channel_scales is not None:
+            group = tl.minimum(segment * SEGMENT_STEPS + step, (NUM_INPUTS - 1) // STEP)
+            scales = tl.load(channel_scales + group)[:, None] * tl.load(row_scales + group, is_row, 0.0)[None, :]
+            total = tl.fma(tl.dot(weights, x), scales, total)
+        elif weights.dtype.is_fp8():
             # Tensor cores add FP8 products in a short format, so each step's sum is added in fp32. Triton would fold
             # a plain `+` back into the dot, and only Hopper heeds `max_num_imprecise_acc`.
             total = tl.fma(tl.dot(weights, x), 1.0, total)
@@ -180,6 +201,7 @@ def _matmul_kernel(
     NUM_MASK_WORDS: tl.constexpr,
     GATED: tl.constexpr,
     WIDEN: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
     NUM_SEGMENTS: tl.constexpr,
     SEGMENT_STEPS: tl.constexpr,
     STEP: tl.constexpr,
@@ -210,6 +232,8 @@ def _matmul_kernel(
             y += _sum_segment(
                 weights + channels.to(tl.int64) * NUM_INPUTS,
                 x + rows * NUM_INPUTS,
+                channel_scales + channels * NUM_GROUPS if NUM_GROUPS else None,
+                row_scales + rows * NUM_GROUPS if NUM_GROUPS else None,
                 is_row,
                 tl.program_id(2) + segment,
                 NUM_INPUTS,
@@ -224,7 +248,7 @@ def _matmul_kernel(
     else:
         if WIDEN:
             y *= 256.0
-        if row_scales is not None:
+        if row_scales is not None and NUM_GROUPS == 0:
             y = y * tl.load(row_scales + rows, is_row, 0.0)[:, None] * tl.load(channel_scales + channels)[None, :]
         if bias is not None:
             y += tl.load(bias + channels)[None, :]

@@ -6,25 +6,39 @@ import triton.language as tl
 from torch import Tensor
 
 from cgen_kernels import types
-from cgen_kernels.types import Norm
+from cgen_kernels.types import GROUP_SIZE, Norm
 
 FP8_MAX = tl.constexpr(types.FP8_MAX)
 MIN_SCALE = tl.constexpr(types.MIN_SCALE)
 
 
-def quantize(x: Tensor, norm: Norm | None, dtype: torch.dtype, *, scaled: bool) -> tuple[Tensor, Tensor | None]:
-    """`norm(x)`, for fp32 [rows, width], as `dtype`. If `scaled`, it is FP8 values, with an fp32 scale for each row."""
+def quantize(
+    x: Tensor,
+    norm: Norm | None,
+    dtype: torch.dtype,
+    *,
+    scaled: bool,
+    grouped: bool = False,
+    fixed_scale: float | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`norm(x)`, for fp32 [rows, width], as `dtype`.
+
+    If `scaled`, it is FP8 values, with fp32 scales: [rows, 1], or [rows, groups] if `grouped`.
+    """
     num_rows, width = x.shape
-    rounded = x.new_empty(x.shape, dtype=dtype)
-    scales = x.new_empty(num_rows) if scaled else None
     padded_width = triton.next_power_of_2(width)
+    group = min(GROUP_SIZE, padded_width) if grouped else padded_width
+    rounded = x.new_empty(x.shape, dtype=dtype)
+    scales = x.new_empty(num_rows, triton.cdiv(width, group)) if scaled else None
     _quantize_kernel[(num_rows,)](
         x.contiguous(),
         *norm_arguments(norm),
+        fixed_scale,
         rounded,
         scales,
         WIDTH=width,
         PADDED_WIDTH=padded_width,
+        GROUP=group,
         num_warps=min(max(padded_width // 512, 1), 16),
         enable_fp_fusion=False,
     )
@@ -60,10 +74,12 @@ def _quantize_kernel(
     source: tl.tensor,
     norm_weight: tl.tensor,
     eps: tl.tensor,
+    fixed_scale: tl.tensor,
     rounded: tl.tensor,
     scales: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, PADDED_WIDTH)
@@ -71,8 +87,13 @@ def _quantize_kernel(
     if norm_weight is not None:
         x = x * inverse_rms(x, eps, WIDTH) * tl.load(norm_weight + columns, columns < WIDTH, 0.0)
     if scales is not None:
+        groups = tl.arange(0, PADDED_WIDTH // GROUP)[:, None]
+        x = tl.reshape(x, (PADDED_WIDTH // GROUP, GROUP))
         # Triton's `/` is approximate, and a last bit can change an FP8 code.
-        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(x)), FP8_MAX), MIN_SCALE)
-        tl.store(scales + row, scale)
-        x = _round_to_fp8(tl.clamp(tl.div_rn(x, scale), -FP8_MAX, FP8_MAX))
+        if fixed_scale is None:
+            scale = tl.maximum(tl.div_rn(tl.max(tl.abs(x), axis=1, keep_dims=True), FP8_MAX), MIN_SCALE)
+        else:
+            scale = tl.full((1, 1), fixed_scale, tl.float32)
+        tl.store(scales + row * tl.cdiv(WIDTH, GROUP) + groups, scale, groups * GROUP < WIDTH)
+        x = tl.reshape(_round_to_fp8(tl.clamp(tl.div_rn(x, scale), -FP8_MAX, FP8_MAX)), (PADDED_WIDTH,))
     tl.store(rounded + row * WIDTH + columns, x.to(rounded.dtype.element_ty), columns < WIDTH)
