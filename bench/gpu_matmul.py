@@ -31,10 +31,10 @@ def seconds(function: Callable[[], object], device: torch.device, repeats: int) 
 
 
 def bandwidth(device: torch.device, num_bytes: int, repeats: int) -> float:
-    """Bytes read and written in a second by a large copy."""
+    """Bytes read and written in a second by a large copy. In a graph, `copy_` is a fifth slower than this kernel."""
     source = torch.rand(num_bytes // 4, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / seconds(lambda: target.copy_(source), device, repeats)
+    return 2 * source.nbytes / seconds(lambda: torch.neg(source, out=target), device, repeats)
 
 
 def compare(decoder: Decoder, row_counts: tuple[int, ...], repeats: int) -> list[dict[str, Any]]:
