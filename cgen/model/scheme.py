@@ -4,6 +4,8 @@ The config gives the kinds, and a layer's own tensors say which one it has, if a
 read: they use the names of the program that wrote them, which multimodal and renamed checkpoints do not store.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,12 @@ from cgen_kernels.types import FP8, FP8_MAX, GROUP_SIZE
 HEAD = "lm_head"
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _BLOCK = [GROUP_SIZE, GROUP_SIZE]
+_FP8_NUMBERS: dict[str, tuple[Any, ...]] = {
+    "type": ("float",),
+    "num_bits": (8,),
+    "symmetric": (True, None),
+    "scale_dtype": (*map(str, FLOATS), None),
+}
 _ROWS_AT_ONCE = 128  # few enough that the fp32 copy stays in the cache
 
 
@@ -30,15 +38,16 @@ class Kind(NamedTuple):
             return f"{GROUP_SIZE} x {GROUP_SIZE} weight blocks and dynamic activations in groups of {GROUP_SIZE}"
         return f"per-{self.strategy} weights and {'static' if self.is_static else 'dynamic per-token'} activations"
 
-    def expand(self, scale: Tensor, num_channels: int, num_inputs: int) -> Tensor | None:
-        """A stored weight scale as the kernels' `pack` takes it; None if its shape is not of this kind."""
+    def fits(self, scale_shape: Sequence[int], weight_shape: Sequence[int]) -> bool:
         if self.strategy == "block":
-            if scale.shape != (-(-num_channels // GROUP_SIZE), -(-num_inputs // GROUP_SIZE)):
-                return None
+            return list(scale_shape) == [-(-size // GROUP_SIZE) for size in weight_shape]
+        count = weight_shape[0] if self.strategy == "channel" else 1
+        return math.prod(scale_shape) == max(scale_shape, default=1) == count
+
+    def expand(self, scale: Tensor, num_channels: int) -> Tensor:
+        """A stored weight scale as the kernels' `pack` takes it."""
+        if self.strategy == "block":
             return scale.float().repeat_interleave(GROUP_SIZE, dim=0)[:num_channels]
-        count = num_channels if self.strategy == "channel" else 1
-        if not scale.numel() == count == max(scale.shape, default=1):
-            return None
         return scale.float().flatten().expand(num_channels).contiguous()
 
 
@@ -63,12 +72,8 @@ def describe(checkpoint: Checkpoint) -> str:
 
 def stored_scheme(checkpoint: Checkpoint) -> tuple[Kind, ...] | None:
     """The kinds that the checkpoint's FP8 layers may have; None if it is not quantized at all."""
-    places = (
-        getattr(config, field, None)
-        for config in (checkpoint.config, checkpoint.config.get_text_config())
-        for field in ("quantization_config", "compression_config")
-    )
-    if not (settings := next(filter(None, places), None)):
+    config = checkpoint.config
+    if not (settings := getattr(config, "quantization_config", None) or getattr(config, "compression_config", None)):
         return None
     try:
         _require("", settings, quant_method=tuple(_READERS))
@@ -98,11 +103,11 @@ def _read_group(name: str, group: dict[str, Any], layout: str | None) -> Kind:
     for part in ("weights", "input_activations"):
         if not group.get(part):
             raise ValueError(f"{name} has no {part}")
-        _require(f"{name} has {part} with ", group[part], type=("float",), num_bits=(8,), symmetric=(True, None))
-        _require(f"{name} has {part} with ", group[part], scale_dtype=(None, *map(str, FLOATS)))
+        _require(f"{name} has {part} with ", group[part], **_FP8_NUMBERS)
     _require("", {"format": layout}, format=("float-quantized", "naive-quantized"))
     weights, inputs = group["weights"], group["input_activations"]
-    in_weights, in_inputs = f"{name} has weights with ", f"{name} has input_activations with "
+    in_weights = f"{name} has weights with "
+    in_inputs = f"{name} has per-{weights.get('strategy')} weights and input_activations with "
     _require(in_weights, weights, strategy=("tensor", "channel", "block"), dynamic=(False, None))
     if weights["strategy"] == "block":
         _require(in_weights, weights, block_structure=(_BLOCK, "x".join(map(str, _BLOCK))))
@@ -116,7 +121,7 @@ def _read_group(name: str, group: dict[str, Any], layout: str | None) -> Kind:
 def _read_fp8(settings: dict[str, Any]) -> list[Kind]:
     _require("", settings, fmt=("e4m3", "float8_e4m3fn", None), scale_fmt=("float", None), expert_dtype=("fp8", None))
     _require("", settings, weight_block_size=(_BLOCK, None), activation_scheme=("dynamic", "static", None))
-    _refuse("", settings, "modules_to_convert")
+    _refuse("", settings, "modules_to_convert", "act_per_tensor")
     if settings.get("weight_block_size"):
         _require("blocks with ", settings, activation_scheme=("dynamic", None))
         return [Kind("block")]
@@ -127,6 +132,7 @@ _READERS = {"compressed-tensors": _read_compressed_tensors, "fp8": _read_fp8}
 
 
 def _require(place: str, settings: dict[str, Any], **allowed: tuple[Any, ...]) -> None:
+    """Each key must have one of its values. None stands for a key that may be left out."""
     for key, values in allowed.items():
         if (found := settings.get(key)) not in values:
             raise ValueError(f"{place}{key} {found!r}" if place else f"{key} is {found!r}")

@@ -1,6 +1,6 @@
 """A checkpoint's tensors as the kernels take them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 import torch
@@ -8,12 +8,14 @@ from torch import Tensor
 
 from cgen.errors import ModelError
 from cgen.model.checkpoint import Checkpoint
-from cgen.model.scheme import FLOATS, HEAD, quantize_weight, stored_scheme
+from cgen.model.scheme import FLOATS, HEAD, Kind, quantize_weight, stored_scheme
 from cgen_kernels.types import FP8, Matrix, Norm
 
-# Writers differ in what they call a layer's scales. Every one of them multiplies.
-WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
-INPUT_SCALES = ("input_scale", "activation_scale", "act_scale")
+# What writers call the scales of a layer, and of a 3-D stack of experts. Every one of them multiplies.
+_WEIGHT_SCALES = (".weight_scale", ".weight_scale_inv")
+_INPUT_SCALES = (".input_scale", ".activation_scale", ".act_scale")
+_STACK_WEIGHT_SCALES = (*_WEIGHT_SCALES, "_weight_scale", "_scale", "_scale_inv")
+_STACK_INPUT_SCALES = (*_INPUT_SCALES, "_input_scale", "_activation_scale")
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")  # for an FP8 KV cache; ours is bf16
 
 
@@ -57,18 +59,18 @@ class Weights:
         """
         if not self.can_stack(channels):
             raise self._error(f"unsupported quantization: {', '.join(channels)} are not all quantized alike")
-        input_scale = self._input_scale(next(iter(channels)))
-        layers = (
-            self._layer(name, (count, num_inputs), input_scale, quantize and name != HEAD)
-            for name, count in channels.items()
-        )
-        weights, scales = zip(*layers, strict=True)
+        input_scale = self._input_scales(next(iter(channels)))[0]
+        weights, scales = [], []
+        for name, count in channels.items():
+            stored = self.read(f"{name}.weight", (count, num_inputs)), self._scale(name)
+            weight, scale = self._convert(name, *stored, input_scale, quantize and name != HEAD)
+            weights.append(weight)
+            scales += [] if scale is None else [scale]
         bias = None
         if any(f"{name}.bias" in self.checkpoint.tensors for name in channels):
             bias = torch.cat([self.floats(f"{name}.bias", (count,)) for name, count in channels.items()]).float()
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        scale = None if scales[0] is None else torch.cat(scales)
-        return self._pack(weight, scale, bias, gated, input_scale)
+        return self._pack(weight, torch.cat(scales) if scales else None, bias, gated, input_scale)
 
     def pack(
         self,
@@ -84,6 +86,13 @@ class Weights:
         weight, scale = self._convert(name, weight, scale, input_scale, True)
         return self._pack(weight, scale, None if bias is None else bias.float(), gated, input_scale)
 
+    def stacked_scales(self, name: str, count: int) -> list[tuple[Tensor | None, float | None]]:
+        """The `scale` and `input_scale` to `pack` with each of the `count` experts in the 3-D tensor `name`."""
+        if (scales := self._scale(name, _STACK_WEIGHT_SCALES)) is not None:
+            self.checkpoint.check_shape(f"the scale of {name}", scales.shape[:1], [count])
+        each = [None] * count if scales is None else scales.unbind()
+        return list(zip(each, self._input_scales(name, _STACK_INPUT_SCALES, count), strict=True))
+
     def check_all_read(self, unused: tuple[str, ...]) -> None:
         """A tensor that nothing read would have changed the model's results. `unused` are endings of harmless ones."""
         if extra := sorted(name for name in self._unread if not name.endswith(unused)):
@@ -94,13 +103,6 @@ class Weights:
     ) -> Matrix:
         static = {} if input_scale is None else {"input_scale": input_scale}
         return self.kernels.pack(weight, scale, bias, gated=gated, **static)
-
-    def _layer(
-        self, name: str, shape: tuple[int, int], input_scale: float | None, quantize: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        weight = self.read(f"{name}.weight", shape)
-        scale_name = self._find(name, WEIGHT_SCALES) if weight.dtype == FP8 and self._kinds else None
-        return self._convert(name, weight, self.floats(scale_name) if scale_name else None, input_scale, quantize)
 
     def _convert(
         self, name: str, weight: Tensor, scale: Tensor | None, input_scale: float | None, quantize: bool
@@ -114,38 +116,46 @@ class Weights:
             implied = FP8 if self._kinds else FLOATS[0]
             raise self._error(f"{name}.weight is {weight.dtype}, and config.json implies {implied}")
         if scale is None:
-            raise self._error(f"the tensor {name}.{WEIGHT_SCALES[0]} is missing; the checkpoint is incomplete")
+            raise self._error(f"the tensor {name}{_WEIGHT_SCALES[0]} is missing; the checkpoint is incomplete")
+        return weight, self._kind(name, scale.shape, weight.shape, input_scale).expand(scale, len(weight))
+
+    def _kind(
+        self, name: str, scale_shape: Sequence[int], weight_shape: Sequence[int], input_scale: float | None
+    ) -> Kind:
+        """Where several fit, as for a matrix of one block, they compute the same."""
         for kind in self._kinds:
-            expanded = kind.expand(scale, *weight.shape)
-            if expanded is not None and kind.is_static == (input_scale is not None):
-                return weight, expanded
+            if kind.fits(scale_shape, weight_shape) and kind.is_static == (input_scale is not None):
+                return kind
         raise self._error(
-            f"{name} has a weight_scale of shape {list(scale.shape)} and {'no' if input_scale is None else 'an'} "
-            f"input_scale, and config.json implies {', or '.join(map(str, self._kinds))}"
+            f"{name} has the shape {list(weight_shape)}, a weight_scale tensor of shape {list(scale_shape)} and "
+            f"{'no' if input_scale is None else 'an'} input_scale, and config.json implies "
+            + ", or ".join(map(str, self._kinds))
         )
 
     def _rounding(self, name: str) -> tuple[object, ...]:
         """All that decides how a layer's inputs are rounded."""
-        tensors = self.checkpoint.tensors
-        if not (weight := tensors.get(f"{name}.weight")):
-            raise self._error(f"the tensor {name}.weight is missing; the checkpoint is incomplete")
-        has_groups = False
-        if scale_name := self._find(name, WEIGHT_SCALES):
-            scale = torch.empty(tensors[scale_name].shape)
-            fits = (kind for kind in self._kinds if kind.expand(scale, *weight.shape) is not None)
-            has_groups = any(kind.strategy == "block" for kind in list(fits)[:1])
-        return None if self._quantize else weight.dtype, has_groups, self._input_scale(name)
+        weight, (input_scale,) = self.checkpoint.stored(f"{name}.weight"), self._input_scales(name)
+        scale = self._find(name, _WEIGHT_SCALES)
+        kind = scale and self._kind(name, self.checkpoint.stored(scale).shape, weight.shape, input_scale)
+        return None if self._quantize else weight.dtype, kind == Kind("block"), input_scale
 
-    def _input_scale(self, name: str) -> float | None:
-        if not any(kind.is_static for kind in self._kinds) or not (scale_name := self._find(name, INPUT_SCALES)):
-            return None
-        scale = self.floats(scale_name)
-        if scale.numel() != 1 or not 0 < float(scale) < torch.inf:
-            raise self._error(f"{scale_name} is not one positive number; the checkpoint is damaged")
-        return float(scale)
+    def _scale(self, name: str, endings: tuple[str, ...] = _WEIGHT_SCALES) -> Tensor | None:
+        return self.floats(key) if (key := self._find(name, endings)) else None
+
+    def _input_scales(
+        self, name: str, endings: tuple[str, ...] = _INPUT_SCALES, count: int = 1
+    ) -> Sequence[float | None]:
+        if not (key := self._find(name, endings)):
+            return [None] * count
+        scales = self.floats(key).flatten().tolist()
+        if len(scales) != count or not all(0 < scale < torch.inf for scale in scales):
+            raise self._error(f"{key} must hold one positive number for each matrix; the checkpoint is damaged")
+        return scales
 
     def _find(self, name: str, endings: tuple[str, ...]) -> str | None:
-        return next((key for ending in endings if (key := f"{name}.{ending}") in self.checkpoint.tensors), None)
+        """Without a scheme, a tensor of such a name is the model's own."""
+        keys = (name + ending for ending in endings if self._kinds)
+        return next((key for key in keys if key in self.checkpoint.tensors), None)
 
     def _error(self, message: str) -> ModelError:
         return ModelError(f"{self.checkpoint.name}: {message}")
