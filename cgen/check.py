@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from cgen.model import memory
+from cgen.model import memory, scheme
 from cgen.model.checkpoint import Checkpoint
-from cgen.model.fused import check_shape
 from cgen.model.load import find_device
-from cgen.model.scheme import stored_scheme
+from cgen.model.paths import foresee
 from cgen_grammars import Constraint, Prompter, Tool, Turn, Vocabulary, catalog, unmasked_keywords
 from cgen_kernels import ops, reference
 from cgen_kernels.types import BLOCK_SIZE
@@ -15,13 +14,13 @@ from cgen_kernels.types import BLOCK_SIZE
 def check(model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None) -> Iterator[str]:
     """The lines of a report. What would stop the model or the tools from running is raised where it is found."""
     checkpoint, device = Checkpoint(model), find_device("auto")
-    yield f"Model:    {model} ({checkpoint.config.model_type}, context {checkpoint.max_context:,})"
+    yield f"Model:    {model} ({checkpoint.outer_config.model_type}, context {checkpoint.max_context:,})"
     detection = Prompter(checkpoint.load_tokenizer(), None, catalog.find(dialect) if dialect else None).detection
     yield f"Dialect:  {detection.dialect.name}: {detection.reason}"
 
-    check_shape(checkpoint)
-    source = "as stored" if stored_scheme(checkpoint) else f"quantized from {memory.own_dtype(checkpoint)} as it loads"
-    yield f"FP8:      per-channel weights and dynamic per-token activations, {source}"
+    path, reason = foresee(checkpoint, checkpoint.max_context)
+    yield f"Path:     {path}: {reason}{'; a probe at load has the last word' * (path == 'packed')}"
+    yield f"FP8:      {scheme.describe(checkpoint)}"
     kernels = ops.backend(device)
     name = (
         "plain torch (slow)" if kernels is reference else f"numba, {kernels.NAME}" if device.type == "cpu" else "Triton"

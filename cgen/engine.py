@@ -65,8 +65,11 @@ class Engine:
         runner = load_runner(checkpoint, device, quantize, self.limits)
         self._vocabulary = Vocabulary(tokenizer, runner.vocabulary_size, sorted(self._stop_ids))
         self.max_context = self.limits.context_within(min(checkpoint.max_context, runner.num_blocks * BLOCK_SIZE))
+        self.path = runner.route.path
+        if self.path == "stock":  # its caches can neither be shared nor cut back
+            speculate = prefix_cache = False
         pool = BlockPool(runner.num_blocks, num_blocks_for(self.limits.prefix_cache_tokens) if prefix_cache else 0)
-        scheduler = Scheduler(pool, runner.copy_block, self.limits.max_batch, runner.chunk)
+        scheduler = Scheduler(pool, runner.copy_block, runner.max_batch or self.limits.max_batch, runner.chunk)
         drafter = Drafter(self._vocabulary, runner.row_cost, speculate, remember=prefix_cache)
         self._worker = Worker(
             Loop(runner, scheduler, drafter), num_threads, self.limits.max_batch + self.limits.max_queue
@@ -75,8 +78,9 @@ class Engine:
         with contextlib.suppress(RequestError):  # builds the mask engine's tables now, unless the context is too short
             self._prepare([{"role": "user", "content": "Hello"}], [{"name": "greet"}], {"tool_choice": "required"})
         log.info(
-            "Loaded %s: dialect %s, context %d, %d threads",
+            "Loaded %s: %s path (%s), dialect %s, context %d, %d threads",
             self.model,
+            *runner.route,
             self.dialect.name,
             self.max_context,
             num_threads,

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from cgen.errors import ModelError
-from cgen.model.checkpoint import Checkpoint, Progress
+from cgen.model.checkpoint import Progress
 from cgen.model.scheme import HEAD
 from cgen.model.weights import Weights
 from cgen_kernels.types import Attention, Matrix, Norm, Sublayer
@@ -16,6 +15,7 @@ from cgen_kernels.types import Attention, Matrix, Norm, Sublayer
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the sequence
 EMBEDDING = "model.embed_tokens"
+STACKED = {"self_attn": ("q", "k", "v"), "mlp": ("gate", "up")}
 
 
 @dataclass(frozen=True)
@@ -28,23 +28,31 @@ class Decoder:
     rope_factor: float
 
 
-def check_shape(checkpoint: Checkpoint) -> None:
-    """Refuse a model that these sublayers would compute wrongly."""
-    config = checkpoint.config
+def misfit(config: Any) -> str | None:
+    """What these sublayers would compute wrongly, if anything."""
     if config.model_type not in MODEL_TYPES:
-        raise ModelError(
-            f"{checkpoint.name}: model_type {config.model_type!r} is not supported; cgen runs {', '.join(MODEL_TYPES)}"
-        )
+        return f"the fused path does not know model_type {config.model_type!r}"
     settings = {
         "hidden_act": (config.hidden_act, ("silu", "swish")),
         "rope_type": (config.rope_parameters.get("rope_type", "default"), ROPE_TYPES),
         "partial_rotary_factor": (config.rope_parameters.get("partial_rotary_factor", 1), (1,)),
+        "is_causal": (getattr(config, "is_causal", True), (True,)),
     }
     for name, (value, supported) in settings.items():
         if value not in supported:
-            raise ModelError(
-                f"{checkpoint.name}: {name} {value!r} is not supported; cgen runs {', '.join(map(str, supported))}"
-            )
+            return f"the fused path does not know {name} {value!r}"
+    return None
+
+
+def stored_misfit(weights: Weights) -> str | None:
+    """What keeps a Llama-shaped model's tensors from these sublayers, if anything."""
+    if f"{EMBEDDING}.weight" not in weights.checkpoint.tensors:
+        return "its tensors do not have Llama's names"
+    for layer in range(weights.checkpoint.config.num_hidden_layers):
+        for module, parts in STACKED.items():
+            if not weights.can_stack(f"model.layers.{layer}.{module}.{part}_proj" for part in parts):
+                return f"its {', '.join(parts)} projections are not quantized alike"
+    return None
 
 
 def head_dim(config: Any) -> int:

@@ -9,20 +9,17 @@ import torch
 from torch import Tensor
 
 from cgen.batch import Batch
-from cgen.blocks import num_blocks_for
 from cgen.errors import ModelError
 from cgen.limits import Limits
-from cgen.model import memory
+from cgen.model import fused, memory
+from cgen.model.budget import Budget
 from cgen.model.checkpoint import Checkpoint, Progress
-from cgen.model.fused import Decoder, check_shape, head_dim, read_decoder
-from cgen.model.runner import COMPILING, Runner
+from cgen.model.fused import Decoder
+from cgen.model.runner import COMPILING, AnyRunner, Path, Route, Runner
 from cgen.model.scheme import stored_scheme
 from cgen.model.weights import Weights
 from cgen_kernels import ops
 from cgen_kernels.types import BLOCK_SIZE
-
-CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}  # of the memory that the weights leave free
-WORKING_BYTES = {"cpu": 0, "cuda": 2**30}  # kept from the cache, for the self-check, the graphs and a prompt's rows
 
 
 def find_device(name: str) -> torch.device:
@@ -34,26 +31,35 @@ def find_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def load_runner(checkpoint: Checkpoint, device_name: str, quantize: bool, limits: Limits) -> Runner:
-    device, config = find_device(device_name), checkpoint.config
-    check_shape(checkpoint)
-    is_fp8 = stored_scheme(checkpoint) is not None or quantize
-    num_blocks = _count_blocks(checkpoint, device, is_fp8, limits)
+def load_runner(
+    checkpoint: Checkpoint, device_name: str, quantize: bool, limits: Limits, fastest: Path = "fused"
+) -> AnyRunner:
+    """A runner on the first path, from `fastest` on, that is right for the model."""
+    device = find_device(device_name)
+    budget = Budget(checkpoint, device, quantize or stored_scheme(checkpoint) is not None, limits)
     kernels = ops.backend(device)
     is_triton = hasattr(kernels, "sample")
     if is_triton and (refusal := kernels.refusal(device)):
         raise ModelError(f"device: {refusal}")
     try:
-        decoder = read_decoder(Weights(checkpoint, kernels, device, quantize))
-        shape = config.num_hidden_layers, config.num_key_value_heads, head_dim(config)
-        cache = kernels.new_cache(num_blocks, *shape, memory.cache_dtype(checkpoint, is_fp8), device)
-        if is_triton:
-            return padded_runner(
-                decoder, kernels, cache, limits.max_batch, limits.context_within(checkpoint.max_context)
-            )
-        runner = Runner(decoder, kernels, cache)
-        with ThreadPoolExecutor(1) as thread:  # the number of threads is a setting of the thread that asks for it
-            thread.submit(_warm_up, runner, limits.num_threads).result()
+        misfit = fused.misfit(checkpoint.config) if fastest == "fused" else "the fused path was not asked for"
+        num_blocks = 0 if misfit else budget.count_blocks(memory.block_bytes(checkpoint, budget.is_fp8))
+        weights = Weights(checkpoint, kernels, device, quantize)
+        runner: AnyRunner
+        if misfit := misfit or fused.stored_misfit(weights):
+            from cgen.model.build import general_runner  # transformers' models take a while to import
+
+            runner = general_runner(weights, budget, Route("stock" if fastest == "stock" else "packed", misfit))
+        else:
+            decoder, config = fused.read_decoder(weights), checkpoint.config
+            shape = config.num_hidden_layers, config.num_key_value_heads, fused.head_dim(config)
+            cache = kernels.new_cache(num_blocks, *shape, budget.cache_dtype, device)
+            if is_triton:
+                return padded_runner(decoder, kernels, cache, limits.max_batch, budget.max_context)
+            runner = Runner(decoder, kernels, cache)
+        if runner.route.path != "stock":
+            with ThreadPoolExecutor(1) as thread:  # the number of threads is a setting of the thread that asks for it
+                thread.submit(_warm_up, runner, limits.num_threads).result()
     except (MemoryError, OSError, torch.OutOfMemoryError) as error:
         raise ModelError(
             f"{checkpoint.name}: out of memory on {device} ({error}); free some, or lower kv_memory"
@@ -73,26 +79,7 @@ def padded_runner(decoder: Decoder, kernels: ModuleType, cache: Tensor, max_batc
     return PaddedRunner(decoder, kernels, cache, max_batch, max_context)
 
 
-def _count_blocks(checkpoint: Checkpoint, device: torch.device, is_fp8: bool, limits: Limits) -> int:
-    block, weights = memory.block_bytes(checkpoint, is_fp8), memory.weight_bytes(checkpoint, is_fp8)
-    if limits.kv_memory and limits.kv_memory < block:
-        raise ModelError(
-            f"kv_memory: {limits.kv_memory} bytes is too little memory; one block of the cache takes {block}"
-        )
-    free = max(0, memory.free_bytes(device) - WORKING_BYTES[device.type])
-    context = limits.context_within(checkpoint.max_context)
-    most = limits.max_batch * num_blocks_for(context) + num_blocks_for(limits.prefix_cache_tokens)
-    count = min(most, int(limits.kv_memory or (free - weights) * CACHE_SHARE[device.type]) // block)
-    if count < 1 or weights + count * block > free:
-        raise ModelError(
-            f"{checkpoint.name}: too little memory on {device}: the weights take {memory.describe_bytes(weights)} and "
-            f"the KV cache {memory.describe_bytes(max(1, count) * block)}, and {memory.describe_bytes(free)} is free; "
-            "free some, lower kv_memory or use a smaller model"
-        )
-    return count
-
-
-def _warm_up(runner: Runner, num_threads: int) -> None:
+def _warm_up(runner: AnyRunner, num_threads: int) -> None:
     """Compile the kernels or load them from disk, and measure what a row of a draft costs on this machine."""
     mask = np.full(-(-runner.vocabulary_size // 32), -1, np.int32)
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,13 +17,24 @@ from cgen_kernels import ops
 from cgen_kernels.types import Rows
 
 COMPILING = "Compiling the kernels (slow only the first time)"
+Path = Literal["fused", "packed", "stock"]
+
+
+class Route(NamedTuple):
+    path: Path
+    reason: str  # why no faster one
+
+
+FUSED = Route("fused", "the model is Llama-shaped")
 
 
 class AnyRunner(Protocol):
     """What the engine needs of a runner. `Runner` explains each part."""
 
+    route: Route
     vocabulary_size: int
     num_blocks: int
+    max_batch: int | None
     chunk: int
     row_cost: float
 
@@ -59,6 +70,8 @@ def explaining_memory(device: torch.device) -> Iterator[None]:
 class Runner:
     def __init__(self, decoder: Decoder, kernels: ModuleType, cache: Tensor) -> None:
         self.vocabulary_size, self.num_blocks = decoder.head.num_outputs, len(cache)
+        self.route = FUSED
+        self.max_batch: int | None = None  # the most sequences, if blocks are not the only limit
         self.chunk = 256  # the most prompt tokens in one pass
         self.row_cost = 0.1  # the time of one row among many, as a share of a pass with one row
         self._decoder, self._kernels, self._cache = decoder, kernels, cache

@@ -1,0 +1,88 @@
+"""One sequence at a time, on transformers' own cache and attention."""
+
+import inspect
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+from cgen.batch import Batch
+from cgen.model.general import GeneralRunner
+from cgen.sequence import State
+
+MAX_FIRST_PASS = 4096  # tokens of a prompt that are read at once, where later ones must go singly
+Feed = Literal["several", "one", "all"]  # the tokens that may follow a filled cache; with "all", none is kept
+
+
+@dataclass(frozen=True)
+class Habits:
+    """How a model must be fed."""
+
+    feed: Feed
+    rope_switch: int | None  # a longer sequence than this has another rotation, from its first token on
+
+
+def cache_keyword(model: Any) -> str | None:
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in ALL_CACHE_NAMES if name in parameters), None)
+
+
+class StockRunner(GeneralRunner):
+    """Its blocks hold nothing. The scheduler counts them, which bounds the tokens in all the sequences' caches."""
+
+    def __init__(
+        self, model: Any, kernels: ModuleType, device: torch.device, habits: Habits, num_blocks: int, max_batch: int
+    ) -> None:
+        super().__init__(model, kernels, device)
+        self.habits, self.num_blocks, self.max_batch = habits, num_blocks, max_batch
+        self._cache_keyword = cache_keyword(model)
+        self._keywords = set(inspect.signature(model.forward).parameters)
+
+    def logits(self, batch: Batch, masks: np.ndarray | None) -> Tensor:
+        rows = [torch.empty(0, self.vocabulary_size, dtype=torch.float32, device=self._device)]
+        for sequence, end in zip(batch.sequences, batch.query_starts[1:], strict=True):
+            logits = self.advance(sequence.state, sequence.tokens, int(batch.positions[end - 1]) + 1)
+            if end - 1 in batch.logit_rows:  # without drafts, no other row is a choice
+                assert logits is not None
+                rows.append(logits)
+        return torch.cat(rows)
+
+    def copy_block(self, source: int, target: int) -> None:
+        raise AssertionError("sequences share no blocks on this runner")
+
+    def advance(self, state: State, tokens: list[int], end: int) -> Tensor | None:
+        """Bring `state` to `tokens[:end]` and give the last one's logits, unless a first pass has to be longer."""
+        feed, switch = self.habits.feed, self.habits.rope_switch
+        num_first = {"several": 1, "one": min(len(tokens), MAX_FIRST_PASS), "all": len(tokens)}[feed]
+        if switch is not None and len(tokens) > switch:
+            num_first = max(num_first, switch + 1)
+            if state.num_tokens <= switch:
+                state.clear()
+        if not state.num_tokens and end < num_first:
+            return None
+        assert state.num_tokens < end
+        while state.num_tokens < end and feed != "all":
+            stop = end if feed == "several" else state.num_tokens + 1 if state.num_tokens else num_first
+            logits = self._extend(state, tokens[state.num_tokens : stop])
+        return self._forward(tokens, use_cache=False).logits[0, -1:] if feed == "all" else logits
+
+    def _extend(self, state: State, tokens: list[int]) -> Tensor:
+        assert self._cache_keyword
+        if not state.num_tokens and self._model._supports_default_dynamic_cache():  # the others make their own
+            state.cache = DynamicCache(config=self._model.config)
+        inputs = {self._cache_keyword: state.cache}
+        if "position_ids" in self._keywords:
+            inputs["position_ids"] = self._row(range(state.num_tokens, state.num_tokens + len(tokens)))
+        output = self._forward(tokens, use_cache=True, **inputs)
+        state.cache, state.num_tokens = output.get(self._cache_keyword, state.cache), state.num_tokens + len(tokens)
+        return output.logits[0, -1:]
+
+    def _forward(self, tokens: list[int], **inputs: Any) -> Any:
+        if "logits_to_keep" in self._keywords:
+            inputs["logits_to_keep"] = 1
+        return self._model(input_ids=self._row(tokens), return_dict=True, **inputs)
