@@ -97,10 +97,37 @@ def _check(options: argparse.Namespace) -> None:
         print(line)
 
 
+def _grammar(options: argparse.Namespace) -> None:
+    from cgen.tool_file import read_tools
+    from cgen_grammars import Prompter, catalog, unmasked_keywords
+
+    tools = read_tools(options.tools)
+    dialect = catalog.find(options.dialect) if options.dialect else None
+    from cgen.model import Checkpoint
+
+    tokenizer = Checkpoint(options.model).load_tokenizer()
+    # The prompt's ending tells whether the model starts inside its reasoning.
+    prompt = Prompter(tokenizer, _template(options), dialect).render([{"role": "user", "content": "Hello"}], tools)
+    grammar = prompt.dialect.grammar(
+        tools,
+        tokenizer,
+        tool_choice=options.tool_choice or "auto",
+        parallel_tool_calls=not options.one_call,
+        reasoning=options.reasoning or prompt.reasoning,
+    )
+    print(grammar)
+    for tool in tools:
+        if keywords := unmasked_keywords(tool):
+            print(f"cgen: the grammar leaves {', '.join(keywords)} in {tool.name!r} for you to check", file=sys.stderr)
+
+
+def _template(options: argparse.Namespace) -> str | None:
+    return options.chat_template and options.chat_template.read_text(encoding="utf-8-sig")
+
+
 def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
-    template = options.chat_template and options.chat_template.read_text(encoding="utf-8-sig")
     names = ["device", "dialect", "quantize", *LIMITS]
-    return {"chat_template": template} | {
+    return {"chat_template": _template(options)} | {
         name: value for name in names if (value := getattr(options, name, None)) is not None
     }
 
@@ -112,16 +139,23 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="serve OpenAI's chat completions")
     quantize = commands.add_parser("quantize", help="write a compressed-tensors FP8-Dynamic checkpoint")
     check = commands.add_parser("check", help="report how a model would run, without loading its weights")
-    for command, function in [(run, _run), (serve, _serve), (quantize, _quantize), (check, _check)]:
+    grammar = commands.add_parser("grammar", help="print a model's tool-call grammar for another llguidance engine")
+    functions = {run: _run, serve: _serve, quantize: _quantize, check: _check, grammar: _grammar}
+    for command, function in functions.items():
         command.set_defaults(command=function)
 
     run.add_argument("question")
-    for command in (quantize, check):
+    for command in (quantize, check, grammar):
         command.add_argument("model", help="a hub name or a folder")
     quantize.add_argument("folder", help="a folder that does not exist yet")
-    for command in (run, check):
-        command.add_argument("--tools", type=Path, metavar="FILE", help="OpenAI or MCP tools as JSON")
-    run.add_argument("--tool-choice", metavar="C", help="auto (the default), none, required or a tool's name")
+    for command in (run, check, grammar):
+        command.add_argument(
+            "--tools", type=Path, required=command is grammar, metavar="FILE", help="OpenAI or MCP tools as JSON"
+        )
+    for command in (run, grammar):
+        command.add_argument("--tool-choice", metavar="C", help="auto (the default), none, required or a tool's name")
+    grammar.add_argument("--one-call", action="store_true", help="end the turn after one call")
+    grammar.add_argument("--reasoning", choices=["optional", "open", "off"], help="default: as the template leaves it")
     run.add_argument("--system", metavar="TEXT", help="a system message")
     run.add_argument("--max-tokens", type=int, metavar="N")
     run.add_argument("--temperature", type=float, metavar="T")
@@ -132,12 +166,13 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, default=8000, help="default: %(default)s")
     serve.add_argument("--api-key", metavar="KEY", help="default: $CGEN_API_KEY, which other users cannot see")
     serve.add_argument("--allow-unauthenticated", action="store_true", help="listen beyond loopback without a key")
-    for command in (run, serve, check):
+    for command in (run, serve, check, grammar):
         command.add_argument("--dialect", metavar="NAME", help="default: found from the chat template")
+    for command in (run, serve, grammar):
+        command.add_argument("--chat-template", type=Path, metavar="FILE", help="replaces the model's own")
     for command in (run, serve):
         command.add_argument("--model", default=DEFAULT, help="a hub name or a folder; default: %(default)s")
         command.add_argument("--device", help="auto (the default), cpu, cuda or cuda:N")
-        command.add_argument("--chat-template", type=Path, metavar="FILE", help="replaces the model's own")
         command.add_argument(
             "--no-quantize", dest="quantize", action="store_false", help="keep the model's own precision"
         )

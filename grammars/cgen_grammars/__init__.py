@@ -3,9 +3,9 @@
 from cgen_grammars import catalog
 from cgen_grammars.constraint import Constraint
 from cgen_grammars.detect import Detection, detect
-from cgen_grammars.dialect import Dialect, Parsed
+from cgen_grammars.dialect import Dialect
 from cgen_grammars.errors import GrammarError, RequestError
-from cgen_grammars.event import Event, Function, ToolCall
+from cgen_grammars.event import Event, Function, Parsed, ToolCall
 from cgen_grammars.form import BareCode, Form, Markers
 from cgen_grammars.parser import Parser
 from cgen_grammars.prompt import Prompt, Prompter
@@ -13,7 +13,7 @@ from cgen_grammars.syntax import JSON, PYTHON, Keywords, Literals, Quote, Tagged
 from cgen_grammars.tools import Tool, prepare_tools
 from cgen_grammars.turn import Turn
 from cgen_grammars.unmasked import unmasked_keywords
-from cgen_grammars.vocabulary import Vocabulary
+from cgen_grammars.vocabulary import Vocabulary, stop_ids
 
 __all__ = [
     "JSON",
@@ -43,5 +43,6 @@ __all__ = [
     "catalog",
     "detect",
     "prepare_tools",
+    "stop_ids",
     "unmasked_keywords",
 ]

@@ -42,6 +42,7 @@ _JSON_IN_TAGS = (
         variants=(Form(f"<tool_call>\n{_NAME_LAST}\n</tool_call>", separator="\n", read_only=True),),
         reasoning=_THINK_PARAGRAPH,
         stop_tokens=_IM_END,
+        aliases=("qwen3_json",),
     ),
     Dialect(
         "glm5_json",

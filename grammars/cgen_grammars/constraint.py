@@ -54,8 +54,8 @@ class Constraint:
                 raise self._refusal()
 
     def fill_mask(self, out: np.ndarray) -> None:
-        """Set one bit for each allowed token in `out`: int32 [ceil(size / 32)], the lowest bit first."""
-        if out.dtype != np.int32 or out.shape != ((self._vocabulary.size + 31) // 32,) or not out.flags.carray:
+        """Set one bit for each allowed token in `out`: int32 [num_mask_words], the lowest bit first."""
+        if out.dtype != np.int32 or out.shape != (self._vocabulary.num_mask_words,) or not out.flags.carray:
             raise ValueError(
                 f"out: expected a writable, contiguous int32 bit for each of {self._vocabulary.size} tokens"
             )
@@ -97,14 +97,24 @@ class Constraint:
         """Whether nothing but a stop token can follow."""
         return self._run(lambda: self._matcher.is_stopped())
 
-    def accepts(self, tokens: Sequence[int]) -> bool:
-        """Consume the tokens for as long as they are allowed, and say whether they make a whole turn."""
+    @property
+    def may_stop(self) -> bool:
+        """Whether the tokens so far make a whole turn."""
+        return self._run(lambda: self._matcher.is_accepting())
+
+    def advance_while_allowed(self, tokens: Sequence[int]) -> int:
+        """Consume tokens up to the first that the grammar refuses, and count them."""
         for start in range(0, len(tokens), _BYTES_PER_STEP):
             step = tokens[start : start + _BYTES_PER_STEP]
-            if self.num_allowed(step) < len(step):
-                return False
-            self.advance(step)
-        return self._run(lambda: self._matcher.is_accepting())
+            num_allowed = self.num_allowed(step)
+            self.advance(step[:num_allowed])
+            if num_allowed < len(step):
+                return start + num_allowed
+        return len(tokens)
+
+    def accepts(self, tokens: Sequence[int]) -> bool:
+        """Consume the tokens for as long as they are allowed, and say whether they make a whole turn."""
+        return self.advance_while_allowed(tokens) == len(tokens) and self.may_stop
 
     def _split_marker(self) -> tuple[list[int], list[int]] | None:
         """If forcing would spell out the start of a marker: the tokens before it, and the markers that may follow.

@@ -4,25 +4,21 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from cgen_grammars.constraint import Constraint
 from cgen_grammars.errors import RequestError
-from cgen_grammars.event import ToolCall
+from cgen_grammars.event import Parsed
+from cgen_grammars.export import export_grammar
 from cgen_grammars.form import BareCode, Form, Markers
 from cgen_grammars.parser import Parser
 from cgen_grammars.render import render
 from cgen_grammars.tools import prepare_tools
-from cgen_grammars.turn import Turn
+from cgen_grammars.turn import ReasoningState, Turn
 from cgen_grammars.vocabulary import Vocabulary
 
-
-@dataclass(frozen=True)
-class Parsed:
-    content: str | None
-    reasoning: str | None
-    tool_calls: list[ToolCall]
-    errors: list[str]  # why each malformed or invalid call stayed in `content`
+if TYPE_CHECKING:
+    from outlines.types import CFG
 
 
 @dataclass(frozen=True)
@@ -83,14 +79,7 @@ class Dialect:
     def parse(self, text: str, tools: Iterable[Any] | None = None, *, reasoning_open: bool = False) -> Parsed:
         """Read a whole turn, without its stop token. A bad call stays in `content`, with its reason in `errors`."""
         parser = Parser(self, _turn(text, tools, reasoning_open))
-        texts: dict[str, list[str]] = {"text": [], "reasoning": [], "call_start": [], "call_error": [], "arguments": []}
-        calls = []
-        for event in parser.feed(text) + parser.finish():
-            if event.kind == "call_end":
-                calls.append(ToolCall.new(texts["call_start"][-1], event.text))
-            else:
-                texts[event.kind].append(event.text)
-        return Parsed("".join(texts["text"]) or None, "".join(texts["reasoning"]) or None, calls, texts["call_error"])
+        return Parsed.of(parser.feed(text) + parser.finish())
 
     def accepts(self, text: str, tools: Iterable[Any] | None = None, *, reasoning_open: bool = False) -> bool:
         """Whether cgen could write this whole turn: the grammar allows it, and its calls validate."""
@@ -103,6 +92,33 @@ class Dialect:
     def render(self, calls: Iterable[Mapping[str, Any]], tools: Iterable[Any] | None = None) -> str:
         """The text for `[{"name", "arguments"}]`, not validated. RequestError if the format cannot spell it."""
         return render(self, calls, prepare_tools(tools))
+
+    def grammar(
+        self,
+        tools: Iterable[Any] | None,
+        tokenizer: Any,
+        *,
+        tool_choice: str = "auto",
+        parallel_tool_calls: bool = True,
+        reasoning: ReasoningState = "optional",
+    ) -> str:
+        """The grammar of one turn in llguidance's Lark, for another engine that runs a model with this tokenizer.
+
+        It leaves out the keywords that no mask can express, so check what comes back with `parse`.
+        """
+        if not isinstance(tool_choice, str):
+            raise RequestError("tool_choice: use auto, none, required or a tool's name")
+        if reasoning not in get_args(ReasoningState):
+            raise RequestError(f"reasoning: use one of {', '.join(get_args(ReasoningState))}, not {reasoning!r}")
+        choice: Any = {"choice" if tool_choice in ("auto", "none", "required") else "named": tool_choice}
+        turn = Turn(prepare_tools(tools), parallel=parallel_tool_calls, reasoning=reasoning, **choice)
+        return export_grammar(self, turn, tokenizer)
+
+    def cfg(self, tools: Iterable[Any] | None, tokenizer: Any, **options: Any) -> "CFG":
+        """`grammar` as an output type for outlines."""
+        from outlines.types import CFG
+
+        return CFG(self.grammar(tools, tokenizer, **options))
 
 
 def _turn(text: str, tools: Iterable[Any] | None, reasoning_open: bool) -> Turn:

@@ -1,6 +1,7 @@
 import uuid
-from dataclasses import dataclass
-from typing import Literal, Self
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
 
 EventKind = Literal["text", "reasoning", "call_start", "arguments", "call_end", "call_error"]
 
@@ -36,3 +37,28 @@ class ToolCall:
     def new(cls, name: str, arguments: str) -> Self:
         """A call with an id of its own."""
         return cls(f"call_{uuid.uuid4().hex[:24]}", Function(name, arguments))
+
+
+@dataclass(frozen=True)
+class Parsed:
+    content: str | None
+    reasoning: str | None
+    tool_calls: list[ToolCall]
+    errors: list[str]  # why each malformed or invalid call stayed in `content`
+
+    @staticmethod
+    def of(events: Iterable[Event]) -> "Parsed":
+        texts: dict[str, list[str]] = {"text": [], "reasoning": [], "call_start": [], "call_error": [], "arguments": []}
+        calls = []
+        for event in events:
+            if event.kind == "call_end":
+                calls.append(ToolCall.new(texts["call_start"][-1], event.text))
+            else:
+                texts[event.kind].append(event.text)
+        return Parsed("".join(texts["text"]) or None, "".join(texts["reasoning"]) or None, calls, texts["call_error"])
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant message, ready to append to the conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": [asdict(call) for call in self.tool_calls]}
+        return {"role": "assistant", "content": self.content} | {key: value for key, value in extras.items() if value}

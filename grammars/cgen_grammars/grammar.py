@@ -29,15 +29,15 @@ def build_grammar(dialect: "Dialect", turn: Turn, detail: Detail = Detail.FULL) 
 
 @functools.lru_cache(maxsize=64)
 def _build(dialect: "Dialect", turn: Turn, answer: Schema | None, detail: Detail) -> str:
-    return _Grammar(dialect, turn, answer, detail).text()
+    return Grammar(dialect, turn, answer, Rules(detail)).text()
 
 
-class _Grammar:
-    def __init__(self, dialect: "Dialect", turn: Turn, answer: Schema | None, detail: Detail) -> None:
+class Grammar:
+    def __init__(self, dialect: "Dialect", turn: Turn, answer: Schema | None, rules: Rules) -> None:
         self.dialect = dialect
         self.turn = turn
         self.answer = answer
-        self.rules = Rules(detail)
+        self.rules = rules
         schemas = tool_schemas(turn.tools)
         self.schemas = {tool.name: schemas[tool.name] for tool in turn.callable_tools}
         for schema in filter(None, [*self.schemas.values(), answer]):

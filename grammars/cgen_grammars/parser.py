@@ -102,11 +102,6 @@ class Parser:
         self._num_emitted = 0  # of the pieces in `_arguments`
         self._reader = self._read_turn()
 
-    @property
-    def in_call(self) -> bool:
-        """True from the first character of what may be a call until its `call_end` or `call_error`."""
-        return self._is_calling or bool(self._forms and self._prose is self._content and self._cursor.unread.strip())
-
     def feed(self, text: str) -> list[Event]:
         self._cursor.feed(text)
         next(self._reader, None)

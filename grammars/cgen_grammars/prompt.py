@@ -15,8 +15,9 @@ from cgen_grammars.history import calls_as_text, with_instructions
 from cgen_grammars.messages import Message, PastCall, prepare_messages
 from cgen_grammars.plain import given_fields, given_text, json_text, plain_copy
 from cgen_grammars.probe import ChatTemplate
-from cgen_grammars.reasoning import ModelReasoning, ReasoningState, reasoning_variables
+from cgen_grammars.reasoning import ModelReasoning, reasoning_variables
 from cgen_grammars.tools import MAX_TOOLS, Tool
+from cgen_grammars.turn import ReasoningState
 
 _RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")

@@ -2,14 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from cgen_grammars import catalog
 from cgen_grammars.dialect import Dialect
 from cgen_grammars.errors import RequestError
 from cgen_grammars.probe import ChatTemplate
-
-ReasoningState = Literal["optional", "open", "off"]
+from cgen_grammars.turn import ReasoningState
 
 
 def reasoning_variables(effort: str | None, variables: dict[str, Any]) -> dict[str, Any]:

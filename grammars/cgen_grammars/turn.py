@@ -4,6 +4,8 @@ from typing import Any, Literal
 from cgen_grammars.errors import RequestError
 from cgen_grammars.tools import Tool
 
+ReasoningState = Literal["optional", "open", "off"]  # "open": the prompt has opened the block
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -14,7 +16,7 @@ class Turn:
     named: str | None = None  # exactly one call, of this tool
     parallel: bool = True
     answer_schema: dict[str, Any] | None = None  # governs the text answer only
-    reasoning: Literal["optional", "open", "off"] = "optional"  # "open": the prompt has opened the block
+    reasoning: ReasoningState = "optional"
     builtin_tools: frozenset[str] | None = None  # the tools that may use a form for built-in tools; None is all
 
     def __post_init__(self) -> None:

@@ -66,6 +66,11 @@ class Vocabulary:
         self._special = frozenset(special)
         self._plain = _plain_tokenizer(backend)
 
+    @property
+    def num_mask_words(self) -> int:
+        """The int32 words in a mask, which has one bit for each token."""
+        return -(-self.size // 32)
+
     def token_bytes(self, token: int) -> bytes:
         """The token's text. A special token gives its spelling."""
         return self._bytes[token]
@@ -122,6 +127,13 @@ class Vocabulary:
             tokens.append(self._ordinary_tokens[text[start:end]])
             start = end
         return tokens
+
+
+def stop_ids(tokenizer: Any, markers: Iterable[str], *settings: int | list[int] | None) -> list[int]:
+    """The tokens that end a turn: those in `eos_token_id` settings, the tokenizer's own, and the `markers` it has."""
+    named = [*settings, tokenizer.eos_token_id, *map(tokenizer.get_added_vocab().get, markers)]
+    ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
+    return [token for token in dict.fromkeys(ids) if token is not None and token < len(tokenizer)]
 
 
 class _Encoder:

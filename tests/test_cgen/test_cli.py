@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import llguidance.hf
 import pytest
 
 from cgen.cli import main
@@ -75,6 +76,20 @@ def test_quantize_then_check_without_the_weights(tiny_folder, tmp_path, tools, c
     assert main(["check", str(tmp_path / "fp8"), "--tools", tools]) == 0
     out = capsys.readouterr().out
     assert all(part in out for part in ("smollm2", "as stored", "numba", "MB of weights", "pick: not"))
+
+
+def test_grammar_prints_what_llguidance_runs_and_names_what_it_leaves_out(tools, smollm2_tokenizer, capsys):
+    with open(tools, "w") as file:
+        json.dump([FAN, tool("pick", side={"type": "string", "not": {"pattern": "x"}})], file)
+    assert main(["grammar", SMALL, "--tools", tools, "--tool-choice", "required", "--one-call"]) == 0
+    out, err = capsys.readouterr()
+    matcher = llguidance.LLMatcher(
+        llguidance.hf.from_tokenizer(smollm2_tokenizer), llguidance.grammar_from("grammar", out)
+    )
+    call = smollm2_tokenizer.encode('<tool_call>[{"name": "pick", "arguments": {"side": "a"}}]</tool_call>')
+    assert matcher.validate_tokens(smollm2_tokenizer.encode("Hello")) == 0
+    assert matcher.consume_tokens(call) and matcher.is_stopped()
+    assert "not in 'pick'" in err
 
 
 @pytest.mark.parametrize("content", [[FAN], FAN, {"tools": [FAN]}, {"jsonrpc": "2.0", "result": {"tools": [MCP_FAN]}}])

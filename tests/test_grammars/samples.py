@@ -59,7 +59,7 @@ def markers_of(dialect):
 
 
 def allowed(constraint, vocabulary):
-    mask = np.zeros((vocabulary.size + 31) // 32, np.int32)
+    mask = np.zeros(vocabulary.num_mask_words, np.int32)
     constraint.fill_mask(mask)
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 

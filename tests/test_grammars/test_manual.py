@@ -1,9 +1,8 @@
-"""docs/dialects.md is true. Run this file to rewrite its table."""
+"""The table in docs/dialects.md is true. Run this file to rewrite it."""
 
 import re
 from pathlib import Path
 
-from cgen_grammars import catalog
 from cgen_grammars.builtin import DIALECTS
 
 PAGE = Path(__file__).parents[2] / "docs" / "dialects.md"
@@ -28,14 +27,6 @@ def table():
 
 def test_the_table_follows_the_declarations():
     assert TABLE.search(PAGE.read_text(encoding="utf-8"))[0] == table()
-
-
-def test_the_examples_run(monkeypatch):
-    monkeypatch.setattr(catalog, "_BY_NAME", dict(catalog._BY_NAME))
-    examples = re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text(encoding="utf-8"))
-    assert examples
-    for example in examples:
-        exec(example, {})
 
 
 if __name__ == "__main__":

@@ -118,13 +118,6 @@ def test_a_json_answer_is_checked_and_may_hold_markers():
     assert read(HERMES, turn, [HERMES.render([CALL])])[-1][0] == "call_end"
 
 
-def test_in_call_spans_the_call():
-    parser = Parser(HERMES, TURN)
-    call = HERMES.render([CALL])
-    states = [(parser.feed(character), parser.in_call)[1] for character in "Hi\n" + call]
-    assert states == [False] * 3 + [True] * (len(call) - 1) + [False]
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_time_is_linear_in_the_text(name):
     dialect = catalog.find(name)
