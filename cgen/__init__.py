@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from cgen.defaults import DEFAULT
     from cgen.engine import Engine, generate
     from cgen.errors import BusyError, ClosedError, InvalidCallError, ModelError
+    from cgen.processor import Guide
     from cgen.reply import Reply
     from cgen_grammars import Dialect, Event, RequestError, ToolCall
     from cgen_grammars.catalog import find as dialect
@@ -20,6 +21,7 @@ _EXPORTS = {
     "Dialect": "cgen_grammars:Dialect",
     "Engine": "cgen.engine:Engine",
     "Event": "cgen_grammars:Event",
+    "Guide": "cgen.processor:Guide",
     "InvalidCallError": "cgen.errors:InvalidCallError",
     "ModelError": "cgen.errors:ModelError",
     "Reply": "cgen.reply:Reply",
@@ -31,8 +33,8 @@ _EXPORTS = {
     "register_dialect": "cgen_grammars.catalog:register",
 }
 __all__ = [
-    "DEFAULT", "BusyError", "ClosedError", "Dialect", "Engine", "Event", "InvalidCallError", "ModelError", "Reply",
-    "RequestError", "ToolCall", "dialect", "dialects", "generate", "register_dialect",
+    "DEFAULT", "BusyError", "ClosedError", "Dialect", "Engine", "Event", "Guide", "InvalidCallError", "ModelError",
+    "Reply", "RequestError", "ToolCall", "dialect", "dialects", "generate", "register_dialect",
 ]  # fmt: skip
 
 
