@@ -1,0 +1,127 @@
+"""The manual's examples run, with a small model in place of the one that they name, and its links resolve."""
+
+import ast
+import asyncio
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+import cgen
+import cgen.engine
+import cgen.server
+from bench.http_server import running
+from cgen.cli import main
+from cgen_grammars import catalog
+from tiny import SMALL
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
+HUB_NAME = re.compile(r"MODEL|[\w-]+/[\w.-]*\d[BM]\b[\w.-]*")
+
+
+def blocks(page, language):
+    return [code for kind, code in BLOCK.findall(page.read_text(encoding="utf-8")) if kind == language]
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+class SharedEngine(cgen.engine.Engine):
+    """Outlives each example. Its replies are short, and it calls a tool where a larger model would choose to."""
+
+    def close(self, grace=0):
+        pass
+
+    def _sequence(self, messages, tools, options, start):
+        is_asked = tools and messages[-1]["role"] == "user"
+        defaults = {"tool_choice": "required", "parallel_tool_calls": False} if is_asked else {}
+        given = {name: value for name, value in options.items() if value is not None and name != "timeout"}
+        return super()._sequence(messages, tools, defaults | {"max_tokens": 48} | given, start)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    engine = SharedEngine(SMALL)
+    yield engine
+    super(SharedEngine, engine).close()
+
+
+@pytest.fixture(scope="module")
+def url(engine):
+    with running(cgen.server.create_app(engine)) as url:
+        yield url
+
+
+@pytest.fixture
+def stand_ins(engine, monkeypatch, tmp_path):
+    signature = inspect.signature(cgen.Engine)
+
+    def shared_engine(*arguments, **options):
+        bound = signature.bind(*arguments, **options)
+        cgen.engine.Limits.parse(bound.arguments.get("limits", {}))
+        return engine
+
+    monkeypatch.setattr(cgen.engine, "Engine", shared_engine)
+    monkeypatch.setattr(cgen.engine, "_last_engine", None)
+    monkeypatch.setattr(cgen.server, "serve", inspect.signature(cgen.server.serve).bind)  # `url` is the one server
+    monkeypatch.setattr(catalog, "_BY_NAME", dict(catalog._BY_NAME))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    monkeypatch.chdir(tmp_path)
+    with torch.compiler.set_stance("force_eager"):  # outlines would compile its masking for half a minute
+        yield
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_a_pages_python_runs_from_top_to_bottom(page, stand_ins, url):
+    namespace = {"__name__": "example"}
+    for source in blocks(page, "python"):
+        source = re.sub(r"http://[\w.]+:\d+", url, source.replace(cgen.DEFAULT, SMALL))
+        code = compile(source, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        # tests/test_server/test_ray.py runs Ray, under settings that keep it on this machine.
+        if not re.search(r"\bray\b", source) and inspect.iscoroutine(result := eval(code, namespace)):
+            asyncio.run(result)
+
+
+@pytest.mark.parametrize(
+    "line",
+    sorted(
+        {
+            line
+            for page in PAGES
+            for block in blocks(page, "sh")
+            for line in block.replace("\\\n", "").splitlines()
+            if line.startswith("cgen ")
+        }
+    ),
+)
+def test_a_command_succeeds(line, stand_ins, capsys):
+    words = shlex.split(line.partition(" > ")[0], comments=True)[1:]
+    assert main([SMALL if HUB_NAME.fullmatch(word) else word for word in words]) == 0, capsys.readouterr().err
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    for target in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose(page))):
+        name, _, anchor = target.partition("#")
+        file = page.parent / name if name else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", prose(file))
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], target
+
+
+def test_the_dialects_that_the_vllm_page_names_exist():
+    section = (ROOT / "docs" / "vllm.md").read_text(encoding="utf-8").split("## ")[1]
+    rows = re.findall(r"(?m)^\| (`[^-].*) \| (.*) \|$", section)
+    assert rows
+    for parsers, dialects in rows:
+        for name in re.findall(r"`(\w+)`", parsers if "same name" in dialects else dialects):
+            assert (cgen.dialect(name).name != name) == ("alias" in dialects)
