@@ -70,7 +70,9 @@ class Weights:
         if any(f"{name}.bias" in self.checkpoint.tensors for name in channels):
             bias = torch.cat([self.floats(f"{name}.bias", (count,)) for name, count in channels.items()]).float()
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return self._pack(weight, torch.cat(scales) if scales else None, bias, gated, input_scale)
+        return self.kernels.pack(
+            weight, torch.cat(scales) if scales else None, bias, gated=gated, input_scale=input_scale
+        )
 
     def pack(
         self,
@@ -84,7 +86,8 @@ class Weights:
     ) -> Matrix:
         """A `weight` [channels, inputs] that the caller cut from a tensor, with scales as stored. Errors say `name`."""
         weight, scale = self._convert(name, weight, scale, input_scale, True)
-        return self._pack(weight, scale, None if bias is None else bias.float(), gated, input_scale)
+        bias = None if bias is None else bias.float()
+        return self.kernels.pack(weight, scale, bias, gated=gated, input_scale=input_scale)
 
     def stacked_scales(self, name: str, count: int) -> list[tuple[Tensor | None, float | None]]:
         """The `scale` and `input_scale` to `pack` with each of the `count` experts in the 3-D tensor `name`."""
@@ -97,12 +100,6 @@ class Weights:
         """A tensor that nothing read would have changed the model's results. `unused` are endings of harmless ones."""
         if extra := sorted(name for name in self._unread if not name.endswith(unused)):
             raise self._error(f"the tensor {extra[0]} has no place in the model that config.json describes")
-
-    def _pack(
-        self, weight: Tensor, scale: Tensor | None, bias: Tensor | None, gated: bool, input_scale: float | None
-    ) -> Matrix:
-        static = {} if input_scale is None else {"input_scale": input_scale}
-        return self.kernels.pack(weight, scale, bias, gated=gated, **static)
 
     def _convert(
         self, name: str, weight: Tensor, scale: Tensor | None, input_scale: float | None, quantize: bool
