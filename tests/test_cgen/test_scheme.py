@@ -163,8 +163,7 @@ def test_transformers_reads_the_same_blocks_from_the_fp8_spelling(tmp_path, smol
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1, "vocab_size": 64}
     folder = by_hand(tiny.save(tmp_path / "floats", smollm2_tokenizer, **sizes), tmp_path / "fp8", BLOCKS)
     name, tensors = "model.layers.0.mlp.up_proj", load_file(folder / "model.safetensors")
-    stored = {part: tensors[f"{name}.{part}"] for part in ("weight", "weight_scale_inv")}
-    (theirs,) = Fp8Dequantize(None).convert(stored, full_layer_name=f"{name}.weight").values()
+    theirs = Fp8Dequantize(None)._dequantize_one(tensors[f"{name}.weight"], tensors[f"{name}.weight_scale_inv"])
     ours = cpu.linear(torch.eye(256), weights_of(folder).linear({name: 384}, 256)).T
     assert error(ours, theirs) < 1e-6
 
