@@ -17,7 +17,7 @@ from cgen_grammars.grammar import Grammar
 from cgen_grammars.schema import answer_schema
 from cgen_grammars.syntax.rules import ANYTHING, Detail, Rules, either, literal
 from cgen_grammars.turn import Turn
-from cgen_grammars.vocabulary import stop_ids
+from cgen_grammars.vocabulary import backend_of, stop_ids
 
 if TYPE_CHECKING:
     from cgen_grammars.dialect import Dialect
@@ -31,12 +31,11 @@ _ITEM = regex.compile(rf"~?(?:{_STRING}|{_REGEX}|\w+|\((?: |(?R))*+\))(?:[?*+]|\
 
 
 def export_grammar(dialect: "Dialect", turn: Turn, tokenizer: Any) -> str:
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise RequestError("tokenizer: must be the model's fast tokenizer, as AutoTokenizer loads it")
+    added_tokens = backend_of(tokenizer).get_added_tokens_decoder()
     stops, texts = stop_ids(tokenizer, dialect.stop_tokens), "\0".join(dialect.texts)
     markers = {
         added.content: token
-        for token, added in tokenizer.backend_tokenizer.get_added_tokens_decoder().items()
+        for token, added in added_tokens.items()
         # llguidance takes every added token in angle brackets for a special one.
         if (added.special or re.fullmatch("<.*>", added.content)) and added.content in texts and token not in stops
     }

@@ -18,6 +18,7 @@ from cgen_grammars.probe import ChatTemplate
 from cgen_grammars.reasoning import ModelReasoning, reasoning_variables
 from cgen_grammars.tools import MAX_TOOLS, Tool
 from cgen_grammars.turn import ReasoningState
+from cgen_grammars.vocabulary import backend_of
 
 _RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -37,8 +38,7 @@ class Prompter:
     """Renders prompts for one model. `tokenizer` is a fast transformers tokenizer, and is never changed."""
 
     def __init__(self, tokenizer: Any, chat_template: str | None = None, dialect: Dialect | None = None) -> None:
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise RequestError("tokenizer: must be a fast one, as loaded from a tokenizer.json")
+        backend = backend_of(tokenizer)
         sources = tokenizer.chat_template if chat_template is None else chat_template
         for_tools, for_chat = (select_template(sources, has_tools=has_tools) for has_tools in (True, False))
         special_tokens = plain_copy(tokenizer.special_tokens_map, "tokenizer")
@@ -51,7 +51,6 @@ class Prompter:
         self._template_writes_calls = is_own and self._template.call_turn() is not None
         self._has_builtin_tools = llama.writes_builtin_calls(self._template)
 
-        backend = tokenizer.backend_tokenizer
         added_tokens = {token.content for token in backend.get_added_tokens_decoder().values()}
         self._reasoning = ModelReasoning(self._template, self.detection.dialect, added_tokens)
         self._example = self.detection.dialect.render([wording.EXAMPLE_CALL], ()).strip()

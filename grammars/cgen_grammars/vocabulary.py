@@ -44,9 +44,7 @@ class Vocabulary:
         return cls(None, 257, [256])
 
     def _read(self, tokenizer: Any) -> None:
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        if backend is None:
-            raise RequestError(f"tokenizer: {type(tokenizer).__name__} is not a fast tokenizer")
+        backend = backend_of(tokenizer)
         try:
             table = llguidance.LLTokenizer(backend.to_str(), eos_token=0, slices=[])
         except ValueError as error:
@@ -127,6 +125,12 @@ class Vocabulary:
             tokens.append(self._ordinary_tokens[text[start:end]])
             start = end
         return tokens
+
+
+def backend_of(tokenizer: Any) -> tokenizers.Tokenizer:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise RequestError(f"tokenizer: {type(tokenizer).__name__} is not a fast tokenizer, as from a tokenizer.json")
+    return tokenizer.backend_tokenizer
 
 
 def stop_ids(tokenizer: Any, markers: Iterable[str], *settings: int | list[int] | None) -> list[int]:

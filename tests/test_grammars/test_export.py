@@ -97,6 +97,15 @@ def test_whatever_the_grammar_allows_parses(dialect):
     assert num_calls
 
 
+@pytest.mark.parametrize("name", ["hermes", "mistral_v11"])
+def test_markers_may_be_added_tokens_that_are_not_flagged_special(name):
+    dialect, tokenizer = catalog.find(name), byte_tokenizer([])
+    tokenizer.add_tokens(markers_of(dialect))
+    stock, grammar = llguidance.hf.from_tokenizer(tokenizer), dialect.grammar([WEATHER], tokenizer)
+    for call in (CALL, CALL | {"name": "other"}):
+        assert accepts(stock, grammar, tokenizer.encode("Sure. " + dialect.render([call]))) == (call == CALL)
+
+
 def test_llama3_calls_with_its_special_tokens(llama3_tokenizer):
     stock, dialect = llguidance.hf.from_tokenizer(llama3_tokenizer), catalog.find("llama3_builtin")
     tools = [tool({"query": {"enum": ["gold", "<|eot_id|>"]}}, "brave_search")]
