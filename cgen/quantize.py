@@ -95,8 +95,8 @@ class _Plan:
             return _quantized(name, tensor)
         if not (key := self._stacks.get(name)):
             return {name: tensor}
-        prefix, parts = name.rpartition(".")[0], self._sources.expert_parts(key)
-        tensors = {}
+        prefix, parts = name.removesuffix(".weight").rpartition(".")[0], self._sources.expert_parts(key)
+        tensors: dict[str, Tensor] = {}
         for index, expert in enumerate(tensor.mT if self._sources.is_transposed(key) else tensor):
             for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
                 tensors |= _quantized(f"{prefix}.{index}.{part}.weight", weight.contiguous())

@@ -80,5 +80,5 @@ def reference(folder, with_report=False, **options):
     """Stock transformers in fp32, with the other modalities where the checkpoint has them."""
     is_multimodal = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
     kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
-    options = {"attn_implementation": "eager", "output_loading_info": with_report} | options
-    return kind.from_pretrained(folder, dtype=torch.float32, **options)
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": with_report} | options
+    return kind.from_pretrained(folder, **options)

@@ -15,9 +15,9 @@ from cgen.model.sources import Sources
 from cgen.model.weights import Weights
 from cgen_kernels.types import FP8, Matrix
 
-# `cgen quantize` sets this in config.json if it left matrices as floats because transformers could not load them as FP8.
+# `cgen quantize` sets this in config.json if it left as floats matrices that transformers cannot load as FP8.
 FINISH_ON_LOAD = "cgen_finish_quantizing"
-_STACKED_SCALES = ("_scale", "_scale_inv", ".weight_scale", "_weight_scale")
+_STACKED_SCALES = ("_scale", "_scale_inv")
 
 
 def assemble(weights: Weights) -> Any:
@@ -127,7 +127,7 @@ class _Assembly:
         for index, weight in enumerate(stacked):
             scale, bias = (None if each is None else each[index] for each in (scales, biases))
             if self.sources.is_transposed(key):
-                weight, scale = weight.T.contiguous(), None if scale is None else scale.t()  # noqa: PLW2901
+                weight, scale = weight.T.contiguous(), None if scale is None else scale.t()
             matrices.append((self._pack(stored or key, weight, scale, bias, gated),))
         return matrices
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import safe_open
 from torch import Tensor
@@ -22,7 +23,9 @@ INDEX_FILE = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "LICENSE*", "NOTICE*"]
 CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 UNSTATED_CONTEXT = 8192  # for models whose positions have no limit, such as Mamba
+NEEDED_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.*", INDEX_FILE]
 SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_OFFLINE = "not whole in the cache, and the hub is switched off; unset HF_HUB_OFFLINE for one run, or give a folder"
 
 
 class Stored(NamedTuple):
@@ -54,7 +57,7 @@ class Checkpoint:
     def __init__(self, model: str) -> None:
         self.name = model
         self._is_local = Path(model).expanduser().is_dir()
-        self.folder = Path(model).expanduser() if self._is_local else self._download(SMALL_FILES)
+        self.folder = Path(model).expanduser() if self._is_local else self._find_on_hub()
         if not (self.folder / "config.json").is_file():
             raise ModelError(f"{model}: no config.json; give a folder or hub model in transformers' format")
         with self.reading("config.json"):
@@ -80,7 +83,13 @@ class Checkpoint:
         with self.reading("the tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(self.folder, config=self.outer_config, trust_remote_code=False)
         # With its files missing, transformers can hand back an empty tokenizer.
-        if not len(tokenizer.all_special_ids) + 2 < len(tokenizer) <= self.config.vocab_size:
+        is_empty = len(tokenizer) <= len(tokenizer.all_special_ids) + 2
+        # Gemma 3's has a token for images that its text models lack. A special token enters only by the template.
+        spare = sum(
+            index >= self.config.vocab_size and token.special and token.content not in str(tokenizer.chat_template)
+            for index, token in tokenizer.added_tokens_decoder.items()
+        )
+        if is_empty or len(tokenizer) - spare > self.config.vocab_size:
             raise ModelError(
                 f"{self.name}: the tokenizer has {len(tokenizer)} tokens and the model {self.config.vocab_size}; "
                 "put the model's own tokenizer.json beside its weights"
@@ -103,7 +112,8 @@ class Checkpoint:
         ]
         named += map(tokenizer.get_added_vocab().get, markers)
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
-        if not (stops := frozenset(token for token in ids if token is not None and token < len(tokenizer))):
+        size = min(len(tokenizer), self.config.vocab_size)
+        if not (stops := frozenset(token for token in ids if token is not None and token < size)):
             raise ModelError(f"{self.name}: no stop token; set eos_token_id in generation_config.json")
         return stops
 
@@ -114,6 +124,8 @@ class Checkpoint:
             if outside := [name for name in files if Path(name).name != name]:
                 raise ValueError(f"{outside[0]} lies outside the checkpoint")
         if not self._is_local and not all((self.folder / name).exists() for name in files):
+            if constants.HF_HUB_OFFLINE:
+                raise ModelError(f"{self.name}: {_OFFLINE}")
             self._download(files, revision=self.folder.name)
         tensors = {}
         for name in files:
@@ -142,11 +154,21 @@ class Checkpoint:
         with self.reading(stored.file.name), safe_open(stored.file, "pt") as file:
             return file.get_tensor(name)
 
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+    def _find_on_hub(self) -> Path:
+        try:
+            return self._download(SMALL_FILES)
+        except ModelError:
+            # A cache that another program filled may lack only files like the licence, and be offline or read-only.
+            with contextlib.suppress(ModelError):
+                if ((folder := self._download(NEEDED_FILES, local_files_only=True)) / "config.json").is_file():
+                    return folder
+            raise
+
+    def _download(self, patterns: list[str], **options: Any) -> Path:
         try:
             return Path(
                 huggingface_hub.snapshot_download(
-                    self.name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Progress
+                    self.name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Progress, **options
                 )
             )
         except GatedRepoError as error:
@@ -159,7 +181,7 @@ class Checkpoint:
             raise ModelError(f"{self.name}: {advice}") from error
         except LocalEntryNotFoundError as error:
             advice = "no such folder, not in the cache, and the hub does not give it; check the name and the connection"
-            raise ModelError(f"{self.name}: {advice}") from error
+            raise ModelError(f"{self.name}: {_OFFLINE if constants.HF_HUB_OFFLINE else advice}") from error
         except OSError as error:
             advice = "check the name and the connection, and that HF_HOME is a writable folder with room"
             raise ModelError(f"{self.name}: the download failed ({_first_line(error)}); {advice}") from error

@@ -26,7 +26,7 @@ def has_silu_gate(stock: Any) -> bool:
 
 
 class Experts(nn.Module):
-    """Follows transformers' interface for experts. `stock` is their module, left with its activation and no matrices."""
+    """Follows transformers' interface for experts. `stock` is their module, which keeps the activation."""
 
     def __init__(self, kernels: ModuleType, experts: list[Expert], stock: Any) -> None:
         super().__init__()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from cgen.errors import ModelError
 from cgen_kernels.types import Matrix
 
 _CASTS = (Tensor.to, Tensor.type, Tensor.type_as, Tensor.float)
@@ -24,7 +25,7 @@ def multiply(kernels: ModuleType, x: Tensor, matrix: Matrix) -> Tensor:
 class PackedWeight(Tensor):
     """Stands in for a module's fp32 `weight`, so that the module keeps its own code, such as an embedding's scaling.
 
-    `linear` and `embedding` run on the kernels. Any other use of the numbers gets them unpacked.
+    `linear` and `embedding` run on the kernels. Any other reader of the numbers gets them unpacked.
     """
 
     kernels: ModuleType
@@ -59,7 +60,11 @@ class PackedWeight(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise ModelError(
+                "the model's code changes its weights as it runs, which cgen's packed weights cannot follow"
+            )
         args, kwargs = tree_map_only(cls, lambda weight: weight.unpacked, (args, kwargs or {}))
         return func(*args, **kwargs)
 

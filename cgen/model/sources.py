@@ -55,6 +55,8 @@ class Sources:
                 self.names = dict.fromkeys((target, source), name_of_either) | self.names
         for key in self._state:
             self._check(key)
+        if self._by_pattern:  # some conversions look at the model's parameters, which assembly replaces
+            self._model = copy.deepcopy(model)
 
     def layer(self, module: str) -> str | None:
         """The stored name of a module whose weight needs no conversion."""
@@ -124,6 +126,8 @@ class Sources:
         key, pattern = rename_source_key(text_name, self._renamings, self._converters, self.base, self._state)
         if key not in self._state and text_name in self._state:
             key, pattern = text_name, None
+        if key.removesuffix(".weight") in self._state:  # compressed-tensors' name for a stack of experts
+            key = key.removesuffix(".weight")
         if key in self._state and pattern is None and key not in self.names:
             self.names[key] = name
         elif self._place_expert(name, key):

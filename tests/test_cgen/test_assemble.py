@@ -1,15 +1,14 @@
 import json
 import shutil
 
-import families
 import pytest
 import torch
 from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from safetensors.torch import load_file, save_file
-from tiny import edited
 from transformers import AutoConfig
 
+import families
 from bench.gpu_model import tokenizer
 from cgen.errors import ModelError
 from cgen.model import memory
@@ -21,6 +20,7 @@ from cgen.model.skeleton import skeleton
 from cgen.model.weights import Weights
 from cgen.quantize import quantize
 from cgen_kernels import ops
+from tiny import edited
 
 CPU = torch.device("cpu")
 TOKENS = torch.randint(299, (1, 3 * families.WINDOW), generator=torch.Generator().manual_seed(0))
@@ -115,7 +115,7 @@ def test_a_quantized_folder_loads_alike_in_cgen_and_in_transformers(saved, tmp_p
     folder = quantize(source, tmp_path / "fp8")
     assert torch.equal(load(folder)(TOKENS).logits, load(source)(TOKENS).logits)
 
-    stock, report = families.reference(folder, with_report=True)
+    stock, report = families.reference(folder, with_report=True, dtype=torch.bfloat16)
     assert not any(report.values())
     assert stock(TOKENS).logits.isfinite().all()  # the first pass decompresses the weights
     found = {key: tensor.float() for key, tensor in stock.state_dict().items()}
@@ -145,14 +145,15 @@ def test_experts_stored_in_one_tensor_are_written_one_by_one(saved, tmp_path):
     assert all(torch.equal(load(each)(TOKENS).logits, expected) for each in (source, folder))
 
 
-def test_fp8_experts_stored_in_one_tensor_load(saved, tmp_path):
+@pytest.mark.parametrize("suffix", ["", ".weight"])
+def test_fp8_experts_stored_in_one_tensor_load(saved, tmp_path, suffix):
     def stack(tensors):
         for prefix in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts"):
             for field, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
                 for ending in ("", "_scale"):
                     names = [[f"{prefix}.{e}.{part}_proj.weight{ending}" for part in parts] for e in range(4)]
                     experts = [torch.cat([tensors.pop(name) for name in expert]) for expert in names]
-                    tensors[f"{prefix}.{field}{ending}"] = torch.stack(experts)
+                    tensors[f"{prefix}.{field}{suffix}{ending}"] = torch.stack(experts)
 
     folder = quantize(saved("qwen3_moe"), tmp_path / "fp8")
     stacked = with_tensors(folder, tmp_path / "stacked", stack)
@@ -190,6 +191,8 @@ def test_a_parent_that_reads_a_weight_gets_its_numbers(saved):
     assert isinstance(layer.weight, PackedWeight)
     assert error(layer.weight.T * 1, rounded(stock.weight).T) < 1e-6
     assert torch.equal(layer.bias, stock.bias)
+    with pytest.raises(ModelError, match="changes its weights"):
+        layer.weight.div_(2)
 
 
 def test_a_tied_head_shares_the_embeddings_memory(saved):
@@ -260,3 +263,15 @@ def test_a_multimodal_checkpoint_gives_its_text_settings(saved, tmp_path):
     checkpoint = Checkpoint(str(folder))
     assert (checkpoint.max_context, checkpoint.config.dtype) == (2048, torch.bfloat16)
     assert checkpoint.stop_ids(checkpoint.load_tokenizer(), []) >= {7, 9, 299}
+
+
+def test_a_tokenizer_may_have_a_special_token_that_the_model_lacks(saved, tmp_path):
+    folder, words = shutil.copytree(saved("gemma3_text"), tmp_path / "m"), tokenizer(300)
+    words.add_tokens(["<image>"], special_tokens=True)
+    words.save_pretrained(folder)
+    checkpoint = Checkpoint(str(folder))
+    assert checkpoint.stop_ids(checkpoint.load_tokenizer(), ["<image>"]) == {299}
+    words.chat_template = "<image>"
+    words.save_pretrained(folder)
+    with pytest.raises(ModelError, match="301 tokens and the model 300"):
+        checkpoint.load_tokenizer()
