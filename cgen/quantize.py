@@ -79,7 +79,8 @@ class _Plan:
 
     def ignore_list(self) -> list[str]:
         """Under both the stored names and transformers' own, which differ by a prefix in multimodal models."""
-        names = [*self._ignored, *filter(None, map(self._sources.layer, self._ignored))]
+        untied = (name for name in self._ignored if f"{name}.weight" not in self._model.all_tied_weights_keys)
+        names = [*self._ignored, *filter(None, map(self._sources.layer, untied))]
         if self._checkpoint.is_multimodal:
             base = f"{self._sources.base}."
             names += [rf"re:(.*\.)?{re.escape(name.removeprefix(base))}$" for name in self._ignored]

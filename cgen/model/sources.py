@@ -44,7 +44,7 @@ class Sources:
         self.skipped: list[str] = []  # other modalities, layers that predict further tokens, leftovers
         self._by_expert: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
         self._by_pattern: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        self._first_keys: dict[str, str] = {}  # a converter may make several keys
+        self._first_keys: dict[str, str] = {}  # a converter that makes several keys is filed under its first
         self._harmless = [*_LEFTOVERS, *(model._keys_to_ignore_on_load_unexpected or ())]
         self.text_prefix = self._find_text_prefix()
         for name in sorted(checkpoint.tensors, key=dot_natural_key):
