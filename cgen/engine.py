@@ -132,7 +132,7 @@ class Engine:
             while len(replies) < len(checked):
                 index = len(replies) + len(running)
                 if index < len(checked) and len(running) < self.limits.max_batch:
-                    sequence = prepared.pop(index, None) or self._prepare(*checked[index])
+                    sequence = prepared.pop(index) if index in prepared else self._prepare(*checked[index])
                     sequence.clock.start = time.perf_counter()  # its timeout does not count the wait for its turn
                     running[index] = Job(sequence, lambda _, index=index: finished.put(index))  # type: ignore[misc]
                     self._worker.submit(running[index])

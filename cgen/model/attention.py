@@ -48,14 +48,14 @@ class PagedCache:
         ]
 
     def begin(self, batch: Batch) -> "Pass":
-        places = [
+        positions, starts, tables = [
             torch.from_numpy(array).to(self._device)
             for array in (batch.positions, batch.query_starts, batch.block_tables)
         ]
         rows = {}
         for _, head_dim in self.tensors:  # the model has rotated its queries and keys itself
             zeros = torch.zeros(len(batch.tokens), head_dim // 2, dtype=torch.float32, device=self._device)
-            rows[head_dim] = Rows(*places, cos=zeros + 1, sin=zeros, max_query_length=batch.size.max_query_length)
+            rows[head_dim] = Rows(positions, starts, tables, zeros + 1, zeros, batch.size.max_query_length)
         return Pass(self._kernels, iter(self.layers), rows)
 
 
@@ -81,7 +81,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """From [1, heads, rows, width] to [1, rows, heads, width]. `survey` has checked the arguments that this ignores."""
     attention, cache = next(paged.layers)
-    size, (_, _, num_rows, key_size), value_size = attention.head_dim, query.shape, value.shape[-1]
+    size, (num_rows, key_size), value_size = attention.head_dim, query.shape[2:], value.shape[-1]
     factor = (key_size**-0.5 if scaling is None else scaling) * size**0.5  # the kernels divide by the root
     parts = [query if abs(factor - 1) < 1e-9 else query * factor, key, value]
     if key_size != size or value_size != size:

@@ -3,26 +3,32 @@
 import logging
 from typing import Any
 
+import torch
+
 from cgen.errors import ModelError
 from cgen.model.assemble import assemble
 from cgen.model.attention import Layer, PagedCache, token_bytes
 from cgen.model.budget import Budget
-from cgen.model.general import GeneralRunner
+from cgen.model.checkpoint import Progress
+from cgen.model.general import GeneralRunner, blaming
+from cgen.model.linear import Linear
 from cgen.model.packed import PackedRunner
 from cgen.model.paths import needs_stock
 from cgen.model.probe import Footprint, probing
-from cgen.model.runner import Route
+from cgen.model.runner import COMPILING, Route, require_self_check
 from cgen.model.stock import Habits, StockRunner
 from cgen.model.survey import UnfitError
 from cgen.model.weights import Weights
-from cgen_kernels.types import BLOCK_SIZE
+from cgen.sequence import State
+from cgen_kernels.types import BLOCK_SIZE, Norm, Sublayer
 
 log = logging.getLogger(__name__)
 
 
 def general_runner(weights: Weights, budget: Budget, route: Route) -> GeneralRunner:
     """`route` is the fastest that is still open."""
-    model, layers = assemble(weights), []
+    with blaming(f"{weights.checkpoint.name}: cgen cannot load this model", ModelError):
+        model, layers = assemble(weights), []
     if reason := needs_stock(model, budget.max_context):
         route = Route("stock", reason)
     try:
@@ -35,6 +41,8 @@ def general_runner(weights: Weights, budget: Budget, route: Route) -> GeneralRun
             stock = None if layers else probe.stock()
     except UnfitError as error:
         raise ModelError(f"{weights.checkpoint.name}: cgen cannot run this model: {error}") from error
+    if hasattr(weights.kernels, "self_check"):
+        _check_kernels(model, weights, layers, budget.cache_dtype)
     runner = _stock(model, weights, budget, *stock) if stock else _packed(model, weights, budget, layers)
     runner.route = route
     return runner
@@ -51,4 +59,24 @@ def _stock(model: Any, weights: Weights, budget: Budget, habits: Habits, footpri
         log.warning("%s has no cache that gives right results, so each token rereads all.", weights.checkpoint.name)
     max_batch = max(1, min(budget.limits.max_batch, budget.cache_bytes // 2 // max(1, footprint.fixed)))
     num_blocks = budget.count_blocks(BLOCK_SIZE * footprint.per_token, max_batch * footprint.fixed)
-    return StockRunner(model, weights.kernels, weights.device, habits, num_blocks, max_batch)
+    runner = StockRunner(model, weights.kernels, weights.device, habits, num_blocks, max_batch)
+    with Progress(total=1, desc=COMPILING, bar_format="{desc}") as progress, torch.no_grad():
+        progress.refresh()
+        runner.advance(State(), [0, 0], 2)
+    return runner
+
+
+def _check_kernels(model: Any, weights: Weights, layers: list[Layer], dtype: torch.dtype) -> None:
+    """On the model's first linear layer and its head, and on each kind of attention that it has."""
+    kernels, device = weights.kernels, weights.device
+    if not (matrices := [module.matrix for module in model.modules() if isinstance(module, Linear)]):
+        return
+    first, head = matrices[0], matrices[-1]
+    first_norm, head_norm = (Norm(torch.ones(each.num_inputs, device=device), 1e-6) for each in (first, head))
+    require_self_check(kernels, [Sublayer(first_norm, first, None, first)], head_norm, head, head_norm.weight)
+    for layer in set(layers):
+        ((attention, cache),) = PagedCache([layer], kernels, 1, dtype, device).layers
+        # The check takes the width of attention's input from this matrix.
+        width = (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim
+        expand = kernels.pack(torch.ones(width, first.num_inputs, dtype=dtype, device=device))
+        require_self_check(kernels, [Sublayer(first_norm, expand, attention, first)], head_norm, head, cache)

@@ -1,6 +1,8 @@
 """What the two runners of a transformers module share."""
 
+import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
@@ -10,8 +12,20 @@ import torch
 from torch import Tensor
 
 from cgen.batch import Batch
+from cgen.errors import ModelError
 from cgen.model.runner import Route, explaining_memory, stack_masks
 from cgen.sample import Draw, Outcome
+
+
+@contextlib.contextmanager
+def blaming(what: str, kind: type[Exception]) -> Iterator[None]:
+    """A model's code fails in any way on what it was not written for. This gives all of those ways one `kind`."""
+    try:
+        yield
+    except (kind, ModelError, MemoryError, OSError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise kind(f"{what} ({type(error).__name__}: {' '.join(str(error).split())[:200]})") from error
 
 
 class GeneralRunner(ABC):
@@ -38,7 +52,7 @@ class GeneralRunner(ABC):
 
     def choose(self, batch: Batch, masks: list[np.ndarray | None], draws: list[Draw]) -> list[Outcome]:
         stacked = stack_masks(masks)
-        with torch.inference_mode(), explaining_memory(self._device):
+        with torch.inference_mode(), blaming("the model's code failed", ModelError), explaining_memory(self._device):
             logits = self.logits(batch, stacked).cpu().numpy()
         if stacked is not None:
             is_allowed = np.unpackbits(stacked.view(np.uint8), axis=1, count=logits.shape[1], bitorder="little")

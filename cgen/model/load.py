@@ -15,7 +15,7 @@ from cgen.model import fused, memory
 from cgen.model.budget import Budget
 from cgen.model.checkpoint import Checkpoint, Progress
 from cgen.model.fused import Decoder
-from cgen.model.runner import COMPILING, AnyRunner, Path, Route, Runner
+from cgen.model.runner import COMPILING, AnyRunner, Path, Route, Runner, require_self_check
 from cgen.model.scheme import stored_scheme
 from cgen.model.weights import Weights
 from cgen_kernels import ops
@@ -71,11 +71,7 @@ def padded_runner(decoder: Decoder, kernels: ModuleType, cache: Tensor, max_batc
     """A runner on the Triton kernels, once they have agreed with the reference on the first layer and the head."""
     from cgen.model.padded import PaddedRunner  # it imports triton, which only Linux has
 
-    if fault := kernels.self_check(decoder.sublayers[:2], decoder.norm, decoder.head, cache):
-        raise ModelError(
-            f"the GPU kernels failed their self-check on {cache.device}: {fault}; unless the weights are damaged, "
-            'try another version of torch and triton, or use device="cpu"'
-        )
+    require_self_check(kernels, decoder.sublayers[:2], decoder.norm, decoder.head, cache)
     return PaddedRunner(decoder, kernels, cache, max_batch, max_context)
 
 

@@ -6,6 +6,7 @@ linear layers are small fp32 stand-ins, which also spares reading the weights.
 
 import contextlib
 import functools
+import itertools
 import re
 import zlib
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from torch import Tensor
 from cgen.batch import Batch
 from cgen.model.attention import PAGED, Layer, PagedCache
 from cgen.model.experts import Experts
+from cgen.model.general import blaming
 from cgen.model.linear import Linear
 from cgen.model.packed import PackedRunner
 from cgen.model.paths import has_softcap, rope_switch
@@ -69,7 +71,7 @@ def probing(model: Any, device: torch.device) -> Iterator["Probe"]:
         if module in layers:
             module.kernels = stand_in(re.sub(r"\d+", "", name))
     try:
-        with torch.inference_mode():
+        with torch.no_grad():  # a weight that is unpacked now must not be an inference tensor
             yield Probe(model, device)
     finally:
         for module, kernels in layers.items():
@@ -85,7 +87,7 @@ class Probe:
         # Special tokens lie at either end of a vocabulary. The two sequences differ only after the first cut.
         self._tokens = np.random.default_rng(0).integers(size // 4, size // 2, (2, CUTS[-1]))
         self._tokens[1, : CUTS[1]] = self._tokens[0, : CUTS[1]]
-        with _blaming("its forward pass fails"):
+        with blaming("its forward pass fails", UnfitError):
             self._expected = torch.cat([self._whole(0), self._whole(1)])
         if not self._expected.isfinite().all():
             raise UnfitError("its logits are not finite; its weights are damaged")
@@ -110,9 +112,9 @@ class Probe:
                     raise UnfitError("sdpa changes its logits")
         feeds: tuple[Feed, ...] = ("several", "one")
         for feed in feeds:
-            with contextlib.suppress(UnfitError), _blaming("it fails on a cache"):
+            with contextlib.suppress(UnfitError), blaming("it fails on a cache", UnfitError):
                 return self._compare_stock(feed)
-        with _blaming("its forward pass fails"):
+        with blaming("its forward pass fails", UnfitError):
             return self._compare_stock("all")
 
     def _compare_packed(self, layers: list[Layer]) -> None:
@@ -121,10 +123,15 @@ class Probe:
             self._model, cast(ModuleType, self._model.get_output_embeddings().kernels), self._device, cache
         )
         mask = np.full(-(-runner.vocabulary_size // 32), 0x55555555, np.int32)
-        for start, end in zip(CUTS, CUTS[1:], strict=False):
+        for start, end in itertools.pairwise(CUTS):
             count = end - start
-            parts = self._tokens[:, start:end].ravel(), [*range(start, end)] * 2, [0, count, 2 * count], [[0], [1]]
-            batch = Batch(*(np.array(part, np.int32) for part in (*parts, [count - 1, 2 * count - 1])))
+            batch = Batch(
+                tokens=self._tokens[:, start:end].ravel(),
+                positions=np.tile(np.arange(start, end, dtype=np.int32), 2),
+                query_starts=np.array([0, count, 2 * count], np.int32),
+                block_tables=np.array([[0], [1]], np.int32),
+                logit_rows=np.array([count - 1, 2 * count - 1], np.int32),
+            )
             if not agree(runner.logits(batch, np.stack([mask] * 2))[:, ::2], self._expected[:, end - 1, ::2]):
                 raise UnfitError("packed rows change its logits")
 
@@ -146,7 +153,7 @@ class Probe:
         """Change the model's attention implementation, and change it back on a failure."""
         original = self._model.config._attn_implementation
         try:
-            with _blaming("it fails with another attention than its own"):
+            with blaming("it fails with another attention than its own", UnfitError):
                 self._model.set_attn_implementation(attention)
                 yield
         except UnfitError:
@@ -158,16 +165,6 @@ class Probe:
 
     def _row(self, index: int) -> Tensor:
         return torch.from_numpy(self._tokens[index : index + 1]).to(self._device)
-
-
-@contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (UnfitError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # a model's code fails in any way on what it was not written for
-        raise UnfitError(f"{what} ({type(error).__name__}: {' '.join(str(error).split())[:200]})") from error
 
 
 def _num_bytes(holder: object) -> int:

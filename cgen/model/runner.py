@@ -14,7 +14,7 @@ from cgen.errors import ModelError
 from cgen.model.fused import Decoder
 from cgen.sample import Draw, Outcome
 from cgen_kernels import ops
-from cgen_kernels.types import Rows
+from cgen_kernels.types import Matrix, Norm, Rows, Sublayer
 
 COMPILING = "Compiling the kernels (slow only the first time)"
 Path = Literal["fused", "packed", "stock"]
@@ -55,6 +55,14 @@ def copy_block(cache: Tensor, source: int, target: int) -> None:
     # torch would copy on its own threads, which then spin against the kernels'.
     blocks = cache.view(torch.uint8).numpy() if cache.is_cpu else cache
     blocks[target] = blocks[source]
+
+
+def require_self_check(kernels: ModuleType, sublayers: list[Sublayer], norm: Norm, head: Matrix, cache: Tensor) -> None:
+    if fault := kernels.self_check(sublayers, norm, head, cache):
+        raise ModelError(
+            f"the GPU kernels failed their self-check on {cache.device}: {fault}; unless the weights are damaged, "
+            'try another version of torch and triton, or use device="cpu"'
+        )
 
 
 @contextlib.contextmanager

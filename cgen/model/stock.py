@@ -15,7 +15,7 @@ from cgen.batch import Batch
 from cgen.model.general import GeneralRunner
 from cgen.sequence import State
 
-MAX_FIRST_PASS = 4096  # tokens of a prompt that are read at once, where later ones must go singly
+MAX_FIRST_PASS = 2048  # tokens of a prompt that are read at once, where later ones must go singly
 Feed = Literal["several", "one", "all"]  # the tokens that may follow a filled cache; with "all", none is kept
 
 

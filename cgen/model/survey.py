@@ -1,6 +1,7 @@
 """What a model asks of attention, including what would show only in a long sequence."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +21,16 @@ class UnfitError(Exception):
     """Why a model cannot take a path."""
 
 
-class Mask(NamedTuple):
+@dataclass(frozen=True)
+class Mask:
     """Stands for a mask of any size. A model that computes with its mask fails on it."""
 
     is_visible: Callable[..., Tensor]
+
+    def __getitem__(self, parts: tuple[slice, ...]) -> "Mask":
+        if any(part.start or part.stop or part.step for part in parts):
+            raise UnfitError("it cuts its attention mask")
+        return self
 
 
 class Call(NamedTuple):
@@ -37,8 +44,12 @@ class Call(NamedTuple):
 class _LongCache(DynamicCache):
     """Empty, but says otherwise."""
 
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self._length = length
+
     def get_seq_length(self, *_: Any, **__: Any) -> int:
-        return 1 << 20
+        return self._length
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:
@@ -59,18 +70,20 @@ def survey(model: Any, tokens: Tensor, max_context: int) -> list[Layer]:
         model(input_ids=tokens[:, :NUM_ROWS], position_ids=positions, use_cache=bool(inputs), calls=calls, **inputs)
         return calls
 
-    def is_changed(others: list[Call]) -> bool:
-        pairs = (
-            pair for call, other in zip(calls, others, strict=True) for pair in zip(other[:3], call[:3], strict=True)
+    def is_changed(others: list[Call], rows: slice) -> bool:
+        return not all(
+            agree(actual[:, :, rows], expected[:, :, rows])
+            for call, other in zip(calls, others, strict=True)
+            for expected, actual in zip(call[:3], other[:3], strict=True)
         )
-        return not all(agree(*(part[:, :, :-1] for part in pair)) for pair in pairs)
 
     if not (calls := run(positions)):
         raise UnfitError("it does not use transformers' attention interface")
     layers = [_layer(call, max_context) for call in calls]
-    if is_changed(run(positions.where(positions < NUM_ROWS - 1, max_context - 1))):
+    if is_changed(run(positions.where(positions < NUM_ROWS - 1, max_context - 1)), slice(-1)):
         raise UnfitError("its rotation depends on the length of the sequence")
-    if (keyword := cache_keyword(model)) and is_changed(run(positions, **{keyword: _LongCache()})):
+    cache = _LongCache(max(0, max_context - NUM_ROWS))
+    if (keyword := cache_keyword(model)) and is_changed(run(positions, **{keyword: cache}), slice(None)):
         raise UnfitError("it takes positions from its cache")
     return layers
 
@@ -99,9 +112,11 @@ def _window(mask: Any, max_context: int, device: torch.device) -> int | None:
 
 
 def _record(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, calls: list[Call], **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """Each row sees only itself, so it does not matter where the others are."""
+    if (calls := options.pop("calls", None)) is None:
+        raise UnfitError("it does not pass keywords on to its attention")
     calls.append(Call(query, key, value, attention_mask, options))
     return value.repeat_interleave(query.shape[1] // value.shape[1], dim=1).transpose(1, 2).contiguous(), None
 

@@ -30,18 +30,15 @@ def scheme(part=None, **changes):
         (scheme(quant_method="awq"), "awq"),
         (scheme(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
         (scheme(transform_config={"config_groups": {"u": {}}}), "transform_config"),
-        (scheme(kv_cache_scheme={"num_bits": 8, "type": "float"}), "kv_cache_scheme"),
-        (scheme(ignore=["lm_head", "re:.*down_proj"]), "down_proj.weight is torch.float8"),
         (scheme("group", input_activations=None), "no input_activations"),
         (scheme("group", output_activations={"num_bits": 8, "type": "float"}), "output_activations"),
         (scheme("weights", type="int"), "type 'int'"),
         (scheme("weights", symmetric=False), "symmetric"),
-        (scheme("weights", strategy="block", block_structure=[128, 128]), "block"),
-        (scheme("input_activations", strategy="tensor", dynamic=False), "tensor"),
+        (scheme("weights", strategy="block", block_structure=[64, 64]), "block_structure"),
+        (scheme("input_activations", strategy="tensor", dynamic=False), "no input_scale"),
         (lambda config: config.pop("quantization_config"), "float8"),
-        (lambda config: config.update(model_type="gemma"), "gemma"),
-        (lambda config: config.update(hidden_act="gelu"), "gelu"),
-        (lambda config: config["rope_parameters"].update(rope_type="dynamic", factor=2.0), "dynamic"),
+        (lambda config: config.update(model_type="t5"), "needs an encoder"),
+        (lambda config: config.update(is_causal=False), "both directions"),
         (lambda config: config.update(intermediate_size=128), "shape"),
         (lambda config: config.update(num_hidden_layers=3), "missing"),
         (lambda config: config.update(num_hidden_layers=1), "no place"),
@@ -52,6 +49,18 @@ def scheme(part=None, **changes):
 def test_what_would_be_misread_is_refused_by_name(edit, cause, tiny_fp8, tmp_path):
     with pytest.raises(cgen.ModelError, match=cause):
         cgen.Engine(tiny.edited(tiny_fp8, tmp_path / "model", edit))
+
+
+def test_projections_that_are_not_quantized_alike_take_the_packed_path(tiny_folder, tiny_fp8, tmp_path):
+    folder = tiny.edited(tiny_fp8, tmp_path / "model", scheme(ignore=["lm_head", QUERY]))
+    tensors = load_file(folder / "model.safetensors")
+    tensors[f"{QUERY}.weight"] = load_file(tiny_folder / "model.safetensors")[f"{QUERY}.weight"]
+    del tensors[f"{QUERY}.weight_scale"]
+    save_file(tensors, folder / "mixed")
+    (folder / "mixed").replace(folder / "model.safetensors")
+    with cgen.Engine(folder) as engine:
+        assert engine.path == "packed"
+        assert engine.generate(tiny.ask("Hi"), [tiny.FAN], tool_choice="set_fan").tool_calls
 
 
 def test_an_older_config_loads(tiny_fp8, tmp_path):
