@@ -1,14 +1,20 @@
 """How a model would run, from its small files alone."""
 
 from collections.abc import Iterator
+from typing import Any
+
+import torch
 
 from cgen.model import memory, scheme
 from cgen.model.checkpoint import Checkpoint
+from cgen.model.fused import head_dim
 from cgen.model.load import find_device
 from cgen.model.paths import foresee
+from cgen.model.runner import Path
 from cgen_grammars import Constraint, Prompter, Tool, Turn, Vocabulary, catalog, unmasked_keywords
 from cgen_kernels import ops, reference
-from cgen_kernels.types import BLOCK_SIZE
+
+STATE_LAYERS = ("linear_attention", "mamba", "conv", "mlp", "moe")  # these keep no keys
 
 
 def check(model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None) -> Iterator[str]:
@@ -26,8 +32,9 @@ def check(model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None) 
         "plain torch (slow)" if kernels is reference else f"numba, {kernels.NAME}" if device.type == "cpu" else "Triton"
     )
     yield f"Kernels:  {name}, on {device}"
-    sizes = memory.weight_bytes(checkpoint, True), memory.block_bytes(checkpoint, True) / BLOCK_SIZE * 1000
+    sizes = memory.weight_bytes(checkpoint, True), 1000 * _token_bytes(checkpoint.config, path)
     weights, cache, free = map(memory.describe_bytes, (*sizes, memory.free_bytes(device)))
+    cache = cache if path == "fused" else f"about {cache}"
     yield f"Memory:   {weights} of weights, and {cache} for each 1,000 tokens of context; {free} is free"
 
     if tools:
@@ -36,3 +43,18 @@ def check(model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None) 
         yield f"Tools:    {len(tools)}, of which {len(unmasked)} have keywords that are checked after generation"
         for tool_name, keywords in unmasked.items():
             yield f"          {tool_name}: {', '.join(keywords)}"
+
+
+def _token_bytes(config: Any, path: Path) -> int:
+    """The keys and values of one token, as far as the usual settings tell. Loading measures them."""
+    if not hasattr(config, "num_attention_heads"):
+        return 0
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    layers = getattr(config, "per_layer_config", None) or [config] * len(kinds)
+    width = sum(
+        (getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads)
+        * (getattr(layer, "qk_head_dim", None) or head_dim(layer))
+        for layer, kind in zip(layers, kinds, strict=False)
+        if kind not in STATE_LAYERS
+    )
+    return 2 * width * (torch.float32 if path == "stock" else torch.bfloat16).itemsize

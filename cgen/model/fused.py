@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from cgen.model.checkpoint import Progress
+from cgen.model.checkpoint import Checkpoint, Progress
 from cgen.model.scheme import HEAD
 from cgen.model.weights import Weights
 from cgen_kernels.types import Attention, Matrix, Norm, Sublayer
@@ -28,8 +28,11 @@ class Decoder:
     rope_factor: float
 
 
-def misfit(config: Any) -> str | None:
+def misfit(checkpoint: Checkpoint) -> str | None:
     """What these sublayers would compute wrongly, if anything."""
+    config = checkpoint.config
+    if checkpoint.is_multimodal:
+        return "the fused path does not read multimodal checkpoints"
     if config.model_type not in MODEL_TYPES:
         return f"the fused path does not know model_type {config.model_type!r}"
     settings = {

@@ -42,7 +42,7 @@ def load_runner(
     if is_triton and (refusal := kernels.refusal(device)):
         raise ModelError(f"device: {refusal}")
     try:
-        misfit = fused.misfit(checkpoint.config) if fastest == "fused" else "the fused path was not asked for"
+        misfit = fused.misfit(checkpoint) if fastest == "fused" else "the fused path was not asked for"
         num_blocks = 0 if misfit else budget.count_blocks(memory.block_bytes(checkpoint, budget.is_fp8))
         weights = Weights(checkpoint, kernels, device, quantize)
         runner: AnyRunner

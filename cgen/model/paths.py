@@ -11,7 +11,7 @@ PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def foresee(checkpoint: Checkpoint, max_context: int) -> Route:
-    if not (misfit := fused.misfit(checkpoint.config)):
+    if not (misfit := fused.misfit(checkpoint)):
         return FUSED
     if reason := needs_stock(skeleton(checkpoint), max_context):
         return Route("stock", reason)

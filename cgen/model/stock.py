@@ -56,20 +56,23 @@ class StockRunner(GeneralRunner):
         raise AssertionError("sequences share no blocks on this runner")
 
     def advance(self, state: State, tokens: list[int], end: int) -> Tensor | None:
-        """Bring `state` to `tokens[:end]` and give the last one's logits, unless a first pass has to be longer."""
-        feed, switch = self.habits.feed, self.habits.rope_switch
-        num_first = {"several": 1, "one": min(len(tokens), MAX_FIRST_PASS), "all": len(tokens)}[feed]
+        """Bring `state` towards `tokens[:end]`. Gives the last token's logits once `end` is the end of `tokens`."""
+        feed, switch, chunk = self.habits.feed, self.habits.rope_switch, self.chunk
+        if feed == "all":
+            return self._forward(tokens, use_cache=False).logits[0, -1:] if end == len(tokens) else None
+        num_first = min(len(tokens), chunk if feed == "several" else MAX_FIRST_PASS)
         if switch is not None and len(tokens) > switch:
             num_first = max(num_first, switch + 1)
             if state.num_tokens <= switch:
                 state.clear()
-        if not state.num_tokens and end < num_first:
-            return None
-        assert state.num_tokens < end
-        while state.num_tokens < end and feed != "all":
-            stop = end if feed == "several" else state.num_tokens + 1 if state.num_tokens else num_first
-            logits = self._extend(state, tokens[state.num_tokens : stop])
-        return self._forward(tokens, use_cache=False).logits[0, -1:] if feed == "all" else logits
+        if end < len(tokens):  # a cut changes the rounding, so its place must not depend on other sequences
+            end -= end % chunk
+        logits, step = None, chunk if feed == "several" else 1
+        if not state.num_tokens and end >= num_first:
+            logits = self._extend(state, tokens[:num_first])
+        while 0 < (start := state.num_tokens) < end:
+            logits = self._extend(state, tokens[start : min(end, start - start % step + step)])
+        return logits
 
     def _extend(self, state: State, tokens: list[int]) -> Tensor:
         assert self._cache_keyword

@@ -80,6 +80,7 @@ def test_each_family_writes_what_transformers_does(name, save):
     with load(save(name)) as engine:
         assert engine.path == path
         assert_as_transformers(engine)
+    assert f"Path:     {path}" in "\n".join(check(engine.model, dialect="hermes"))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,14 @@ def test_calls_are_valid_in_fp8_on_each_path(name, path, save):
         assert reply.tool_calls
         assert_valid(reply, [FAN])
     assert bool(replies[-1].usage.cached_tokens) == (path != "stock")
-    assert any(line.startswith(f"Path:     {path}") for line in check(engine.model, dialect="hermes"))
+
+
+def test_a_batch_changes_no_probability_on_the_stock_path(save):
+    requests = [request(question) for question in QUESTIONS]
+    with load(save("lfm2"), quantize=True) as engine:
+        for each, reply in zip(requests, engine.batch(requests), strict=True):
+            expected = [entry.logprob for entry in engine.generate(**each).logprobs]
+            assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["granite", "lfm2", "jamba"])
