@@ -47,14 +47,12 @@ def check(model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None) 
 
 def _token_bytes(config: Any, path: Path) -> int:
     """The keys and values of one token, as far as the usual settings tell. Loading measures them."""
-    if not hasattr(config, "num_attention_heads"):
-        return 0
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     layers = getattr(config, "per_layer_config", None) or [config] * len(kinds)
     width = sum(
         (getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads)
         * (getattr(layer, "qk_head_dim", None) or head_dim(layer))
         for layer, kind in zip(layers, kinds, strict=False)
-        if kind not in STATE_LAYERS
+        if kind not in STATE_LAYERS and hasattr(layer, "num_attention_heads")
     )
     return 2 * width * (torch.float32 if path == "stock" else torch.bfloat16).itemsize
