@@ -17,7 +17,6 @@ from cgen_kernels.types import FP8, Matrix
 
 # `cgen quantize` sets this in config.json if it left as floats matrices that transformers cannot load as FP8.
 FINISH_ON_LOAD = "cgen_finish_quantizing"
-_STACKED_SCALES = ("_scale", "_scale_inv")
 
 
 def assemble(weights: Weights) -> Any:
@@ -87,15 +86,15 @@ class _Assembly:
         if isinstance(module, Conv1D):
             weight = weight.T.contiguous()
         if role is Role.LINEAR:
-            return self._pack(name, weight, None, bias)
+            return self._pack(name, weight, bias)
         return self.weights.kernels.pack(weight.float() if role is Role.EXACT else weight, None, bias)
 
     def _pack(
-        self, name: str, weight: Tensor, scale: Tensor | None, bias: Tensor | None, gated: bool = False
+        self, name: str, weight: Tensor, bias: Tensor | None, scale: Tensor | None = None, **options: Any
     ) -> Matrix:
         if weight.dtype != FP8 and getattr(self.weights.checkpoint.outer_config, FINISH_ON_LOAD, False):
             weight, scale = quantize_weight(weight)
-        return self.weights.pack(weight, scale, bias, gated=gated, name=name)
+        return self.weights.pack(weight, scale, bias, name=name, **options)
 
     def _replace_experts(self, name: str, stock: Any) -> None:
         expand, project = expert_fields(stock)
@@ -117,18 +116,13 @@ class _Assembly:
             return [self._stack(layers, *self.sources.expert_shape(key), gated) for layers in experts]
         stored = self.sources.names.get(key)
         stacked = self.weights.read(stored) if stored else self._floats(key)
-        scale_names = (f"{stored}{ending}" for ending in _STACKED_SCALES)
-        scales = next(
-            (self.weights.floats(each) for each in scale_names if each in self.weights.checkpoint.tensors), None
-        )
-        if scales is not None:
-            self.weights.checkpoint.check_shape(f"the scale of {stored}", scales.shape[:1], stacked.shape[:1])
+        scales = self.weights.stacked_scales(stored or key, len(stacked))
         matrices: list[tuple[Matrix, ...]] = []
         for index, weight in enumerate(stacked):
-            scale, bias = (None if each is None else each[index] for each in (scales, biases))
+            (scale, input_scale), bias = scales[index], None if biases is None else biases[index]
             if self.sources.is_transposed(key):
                 weight, scale = weight.T.contiguous(), None if scale is None else scale.t()
-            matrices.append((self._pack(stored or key, weight, scale, bias, gated),))
+            matrices.append((self._pack(stored or key, weight, bias, scale, gated=gated, input_scale=input_scale),))
         return matrices
 
     def _stack(self, layers: list[str], num_channels: int, num_inputs: int, gated: bool) -> tuple[Matrix, ...]:
