@@ -51,15 +51,16 @@ def _measure(matrices: list[Matrix], num_rows: int, repeats: int) -> dict[str, f
     device = matrices[0].data.device
     x = torch.randn(num_rows, matrices[0].num_inputs, device=device)
     (codes, scales), rounded = reference.quantize(x), x.bfloat16()
-    wide = [matrix.data.bfloat16() for matrix in matrices]
-    scaled = [(matrix.data.T, scales[:, None], matrix.scale[None]) for matrix in matrices if matrix.scale is not None]
+    plain = [cuda.unpack(matrix) for matrix in matrices]
+    wide = [matrix.data.bfloat16() for matrix in plain]
+    scaled = [(matrix.data.T, scales[:, None], matrix.scale[None]) for matrix in plain if matrix.scale is not None]
     sides: dict[str, Callable[[], object]] = {
         "cgen_us": lambda: [cuda.linear(x, matrix) for matrix in matrices],
         "bf16_us": lambda: [rounded @ weight.T for weight in wide],
     }
     if card.capability(device) >= card.ADA:
         sides["scaled_mm_us"] = lambda: [torch._scaled_mm(codes, *each, out_dtype=torch.bfloat16) for each in scaled]
-    expected = reference.linear(x, matrices[0])
+    expected = reference.linear(x, plain[0])
     error = float((cuda.linear(x, matrices[0]) - expected).norm() / expected.norm())
     times = {name: round(1e6 * seconds(side, device, repeats) / len(matrices), 1) for name, side in sides.items()}
     return times | {"error": error}

@@ -1,3 +1,4 @@
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -15,7 +16,7 @@ class Size(NamedTuple):
     table_length: int
 
     def holds(self, other: "Size") -> bool:
-        return all(own >= needed for own, needed in zip(self, other, strict=True))
+        return all(map(operator.ge, self, other))
 
 
 @dataclass(frozen=True)
@@ -53,30 +54,16 @@ class Batch:
         )
 
     @classmethod
-    def empty(cls) -> Self:
-        none = np.zeros(0, np.int32)
-        return cls(none, none, np.zeros(1, np.int32), none.reshape(0, 0), none)
+    def blank(cls, size: Size) -> Self:
+        """Zeros, which also pad a batch: a sequence that ends at row 0 has no rows, so it touches no cache."""
+        rows, starts = np.zeros(size.num_rows, np.int32), np.zeros(size.num_sequences + 1, np.int32)
+        return cls(rows, rows, starts, np.zeros((size.num_sequences, size.table_length), np.int32), rows)
 
     @property
     def size(self) -> Size:
         num_sequences, table_length = self.block_tables.shape
-        return Size(len(self.tokens), num_sequences, int(np.diff(self.query_starts).max()), table_length)
-
-    def padded(self, size: Size) -> "Batch":
-        """Spare rows belong to no sequence and spare sequences have no rows, so neither touches the KV cache."""
-        return Batch(
-            _padded(self.tokens, 0, size.num_rows),
-            _padded(self.positions, 0, size.num_rows),
-            _padded(self.query_starts, len(self.tokens), size.num_sequences + 1),
-            _padded(self.block_tables, 0, size.num_sequences, size.table_length),
-            _padded(self.logit_rows, 0, size.num_rows),
-        )
-
-
-def _padded(array: np.ndarray, filler: int, *shape: int) -> np.ndarray:
-    result = np.full(shape, filler, np.int32)
-    result[tuple(map(slice, array.shape))] = array
-    return result
+        starts = self.query_starts.tolist()
+        return Size(len(self.tokens), num_sequences, max(map(operator.sub, starts[1:], starts)), table_length)
 
 
 def choices_within(sequence: Sequence, count: int) -> list[Choice]:

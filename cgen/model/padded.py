@@ -1,7 +1,5 @@
 """The pass on a GPU: padded to one of a few sizes, replayed as CUDA graphs, and sampled on the device."""
 
-import contextlib
-from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
 
@@ -11,15 +9,14 @@ from torch import Tensor
 
 from cgen.batch import Batch, Size
 from cgen.blocks import num_blocks_for
-from cgen.errors import ModelError
 from cgen.model.checkpoint import Progress
 from cgen.model.fused import Decoder
-from cgen.model.runner import COMPILING, Runner
+from cgen.model.runner import COMPILING, Runner, explaining_memory
 from cgen.sample import Draw, Outcome
 from cgen_kernels.cuda.graphs import Graphs, Inputs, send
 from cgen_kernels.cuda.sample import NUM_SETTINGS, encode_settings
 
-ROW_COUNTS = (1, 16, 32, 64, 128, 256)  # a longer pass gives the card enough work to hide its launches
+ROW_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 768, 1024)  # a longer pass is enough work to hide its launches
 CONTEXTS = (2048, 16384)  # and the longest; attention starts a program for each chunk that a table could hold
 MAX_QUERY_LENGTH = 32  # of a sequence that shares a graph with others; attention splits no longer ones
 CHOICE_COUNTS = (1, 16, 64)
@@ -46,27 +43,29 @@ class PaddedRunner(Runner):
         # Each row is a mask and then the settings of its draw, so that one copy brings both.
         num_words = -(-self.vocabulary_size // 32)
         self._choices = torch.zeros(most, num_words + NUM_SETTINGS, dtype=torch.int32, device=cache.device)
-        self._inputs = {size: Inputs(self._arrays(Batch.empty().padded(size)), cache.device) for size in sizes}
+        self._inputs = {size: Inputs(self._arrays(Batch.blank(size)), cache.device) for size in sizes}
         # Between them these sizes launch every variant of every kernel, so a longer pass compiles nothing.
         self._bodies = {
             size: graphs.capture(partial(self._read, self._inputs[size].tensors, size.max_query_length))
             for size in Progress(sizes[::-1], desc=COMPILING)  # the largest first, whose memory the others reuse
         }
+        # Captured last, these reuse none of the memory that holds a body's result.
         self._heads = {count: graphs.capture(partial(self._sample, count)) for count in CHOICE_COUNTS}
 
     def read(self, batch: Batch) -> Tensor:
+        """The result lasts until the next call."""
         needed = batch.size
-        with self._explaining_memory():
+        with explaining_memory(self._cache.device):
             if size := next((size for size in self._inputs if size.holds(needed)), None):
-                self._inputs[size].fill(self._arrays(batch.padded(size)))
-                return self._bodies[size]()[: len(batch.logit_rows)].clone()
+                self._inputs[size].fill(self._arrays(batch))
+                return self._bodies[size]()[: len(batch.logit_rows)]
             return self._read(Inputs(self._arrays(batch), self._cache.device).tensors, needed.max_query_length)
 
     def choose(self, hidden: Tensor, masks: list[np.ndarray | None], draws: list[Draw]) -> list[Outcome]:
         outcomes: list[Outcome] = []
         for start in range(0, len(draws), len(self._hidden)):
             part = slice(start, start + len(self._hidden))
-            with self._explaining_memory():
+            with explaining_memory(self._cache.device):
                 outcomes += self._choose(hidden[part], masks[part], draws[part])
         return outcomes
 
@@ -88,12 +87,3 @@ class PaddedRunner(Runner):
         choices = self._choices[:count]
         logits = self._kernels.head(self._hidden[:count], self._decoder.head, self._decoder.norm, choices)
         return logits, self._kernels.sample(logits, choices[:, -NUM_SETTINGS:])
-
-    @contextlib.contextmanager
-    def _explaining_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            raise ModelError(
-                f"out of memory on {self._cache.device} during a pass; free some, or load with a lower kv_memory"
-            ) from error

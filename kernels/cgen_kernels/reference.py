@@ -12,7 +12,8 @@ from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, GROUP_SIZE, MIN_SCALE, 
 def quantize(x: Tensor, fixed_scale: float | None = None) -> tuple[Tensor, Tensor]:
     """fp32 [rows, width] to FP8 codes of that shape and one fp32 scale per row."""
     if fixed_scale is None:
-        scale = (x.abs().amax(dim=1) / FP8_MAX).clamp(min=MIN_SCALE)
+        # On a GPU, torch would multiply by the reciprocal of a plain number.
+        scale = (x.abs().amax(dim=1) / x.new_full((), FP8_MAX)).clamp(min=MIN_SCALE)
     else:
         scale = x.new_full((len(x),), fixed_scale)
     return (x / scale[:, None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale

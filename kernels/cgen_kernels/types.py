@@ -56,7 +56,9 @@ class Rows:
     """Where the rows of one pass belong. Each sequence's rows are consecutive and in order of position."""
 
     positions: Tensor  # int32 [rows]
-    query_starts: Tensor  # int32 [sequences + 1]: the first row of each sequence, then the number of rows
+    query_starts: (
+        Tensor  # int32 [sequences + 1]: the first row of each sequence, then the number of rows; zeros may pad
+    )
     block_tables: Tensor  # int32 [sequences, blocks]: position p lies in block `table[p // BLOCK_SIZE]`
     cos: Tensor  # fp32 [rows, head_dim / 2]
     sin: Tensor

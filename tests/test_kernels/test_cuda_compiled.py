@@ -16,9 +16,9 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from cgen_kernels import cuda  # noqa: E402
-from cgen_kernels.cuda import card, matmul  # noqa: E402
+from cgen_kernels.cuda import card  # noqa: E402
 from cgen_kernels.cuda.sample import NUM_SETTINGS  # noqa: E402
-from cgen_kernels.types import FP8, Attention, Norm, Rows  # noqa: E402
+from cgen_kernels.types import FP8, GROUP_SIZE, Attention, Norm, Rows  # noqa: E402
 
 # The least that a program may use on any card that runs this code: sm_86 and sm_89 have less than sm_80.
 SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227}
@@ -54,7 +54,8 @@ def compile_launches(capability, monkeypatch):
         operation(*arguments, **options)
         for kernel in kernels:
             assert kernel.metadata.shared <= SHARED_KIB[capability] * 1024, kernel.name
-            assert stack_bytes(kernel) == 0, f"{kernel.name} spills registers"
+            assert stack_bytes(kernel) == 0, f"{kernel.name} spills registers: {kernel.src.constants}"
+            assert kernel.metadata.launch_pdl == ("griddepcontrol.wait" in kernel.asm["ptx"]), kernel.name
         return list(kernels)
 
     return compile_launches
@@ -70,7 +71,7 @@ def check_products(kernels, capability, dtype):
     """All of the kernels multiply `dtype` with the card's own instruction, and group a row's products alike."""
     for kernel in kernels:
         instructions = set(re.findall(MATRIX_INSTRUCTION, kernel.asm["ptx"]))
-        assert re.search(r"cp\.async\.cg\.shared\.global", kernel.asm["ptx"])
+        assert re.search(r"cp\.async\.(cg\.shared\.global|bulk\.tensor)", kernel.asm["ptx"])
         if dtype == torch.float32:
             assert not instructions  # they would round to tf32
             continue
@@ -90,16 +91,18 @@ def reduced_layouts(kernel):
     return [re.search(rf"^{name} = (.*)", code, re.M)[1] for name in names]
 
 
-def empty_matrix(num_channels, num_inputs, dtype, *, gated=False, biased=False):
+def empty_matrix(num_channels, num_inputs, dtype, *, gated=False, biased=False, grouped=False):
     scale, bias = (torch.empty(num_channels) if wanted else None for wanted in (dtype == FP8, biased))
+    scale = torch.empty(num_channels, num_inputs // GROUP_SIZE) if grouped else scale
     return cuda.pack(torch.empty(num_channels, num_inputs, dtype=dtype), scale, bias, gated=gated)
 
 
 @pytest.mark.parametrize(
     ("dtype", "num_channels", "num_inputs", "role", "row_counts"),
     [
-        (FP8, 4096, 14336, "down", [1, 64, 1000]),
-        (FP8, 28672, 4096, "gate_up", [1, 64, 1000]),
+        (FP8, 4096, 14336, "down", [1, 64, 128, 256, 1000]),
+        (FP8, 28672, 4096, "gate_up", [1, 32, 64, 1000]),
+        (FP8, 28672, 4096, "gate_up in blocks", [1, 1000]),
         (FP8, 6144, 4096, "qkv", [1, 1000]),
         (FP8, 960, 576, "qkv", [1, 1000]),
         (torch.bfloat16, 128257, 4096, "head", [1, 64, 1000]),
@@ -110,17 +113,18 @@ def empty_matrix(num_channels, num_inputs, dtype, *, gated=False, biased=False):
     ids=str,
 )
 def test_matmul(compile_launches, capability, dtype, num_channels, num_inputs, role, row_counts):
-    matrix = empty_matrix(num_channels, num_inputs, dtype, gated=role == "gate_up", biased=role == "qkv")
+    options = {"gated": "gate_up" in role, "biased": role == "qkv", "grouped": "blocks" in role}
+    matrix = empty_matrix(num_channels, num_inputs, dtype, **options)
     norm = Norm(torch.empty(num_inputs), 1e-5)
     products = []
     for num_rows in row_counts:
         x = torch.empty(num_rows, num_inputs)
         if role == "head":
             masks = torch.empty(num_rows, triton.cdiv(num_channels, 32), dtype=torch.int32)
-            quantizer, product, *_ = compile_launches(cuda.head, x, matrix, norm, masks)
+            quantizer, product = compile_launches(cuda.head, x, matrix, norm, masks)
         else:
             options = {"residual": torch.empty(num_rows, num_channels)} if role == "down" else {"norm": norm}
-            quantizer, product, *_ = compile_launches(cuda.linear, x, matrix, **options)
+            quantizer, product = compile_launches(cuda.linear, x, matrix, **options)
         products.append(product)
     check_products(products, capability, torch.float16 if dtype == FP8 and capability < card.ADA else dtype)
     if dtype == FP8:
@@ -132,7 +136,7 @@ def test_matmul(compile_launches, capability, dtype, num_channels, num_inputs, r
 def test_fp8_sums_leave_the_tensor_core_at_every_step(compile_launches):
     _, product = compile_launches(cuda.linear, torch.empty(1, 4096), empty_matrix(28672, 4096, FP8))
     loop = re.search(r"^(\$L__BB\w+):[^\n]*Inner Loop Header.*bra(?:\.uni)?\s+\1;", product.asm["ptx"], re.S | re.M)[0]
-    per_thread = matmul.FEW_ROWS.num_channels * matmul.FEW_ROWS.num_rows // (32 * matmul.FEW_ROWS.num_warps)
+    per_thread = 2 * 64 * 16 // (32 * product.metadata.num_warps)
     assert len(re.findall(r"\b(?:add|fma)(?:\.rn)?\.f32", loop)) >= per_thread
 
 

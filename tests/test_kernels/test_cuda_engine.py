@@ -21,7 +21,7 @@ from cgen.batch import Batch
 from cgen.model.load import padded_runner
 from cgen.model.padded import PaddedRunner
 from cgen.model.runner import Runner
-from cgen_kernels import cuda, ops, reference
+from cgen_kernels import cuda, ops
 from cgen_kernels.cuda import card, matmul
 from cgen_kernels.cuda.graphs import Graphs
 
@@ -138,7 +138,7 @@ def test_an_engine_loads_while_another_generates(load):
 
 
 def test_wrong_kernels_stop_the_load(load, monkeypatch):
-    monkeypatch.setattr(matmul, "linear", lambda *arguments, **options: 1.1 * reference.linear(*arguments, **options))
+    monkeypatch.setattr(matmul, "linear", lambda *arguments, **options: 1.1 * cuda.linear(*arguments, **options))
     with pytest.raises(cgen.ModelError, match=r"self-check.*a linear layer on 2 rows is 10.0% from"):
         load()
 

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from triton_device import DEVICE, ON_GPU, needs_gpu
 
@@ -72,10 +73,10 @@ def test_quantize_gives_the_codes_of_the_reference(dtype):
     edges = torch.cat([FP8_VALUES, ties, ties.nextafter(ties * 0), ties.nextafter(ties * 2)])
     edges = torch.cat([edges, -edges])
     x = torch.stack([edges, edges * 0, *(torch.randn_like(edges) * size for size in (1e-9, 1e-3, 1, 1e20))])
-    codes, scales = quantize(move(x), None, dtype, scaled=True)
+    codes, scales = quantize(move(x), None, random_matrices(1, len(edges), FP8)[0], dtype)
     expected_codes, expected_scales = reference.quantize(x)
     assert torch.equal(scales.cpu()[:, 0], expected_scales)
-    assert torch.equal(codes.cpu().float(), expected_codes.float())
+    assert torch.equal(codes.cpu().float(), pad(expected_codes.float(), (0, codes.shape[1] - len(edges))))
 
 
 def test_every_fp8_weight_keeps_its_value(weight_type):
@@ -118,10 +119,11 @@ def test_linear_matches_the_reference(weight_type, num_rows, num_outputs, num_in
 )
 def test_a_linear_row_is_the_same_in_any_pass(weight_type, num_outputs, num_inputs, gated):
     matrix, _ = random_matrices(num_outputs, num_inputs, weight_type, gated=gated, biased=True)
-    x, residual = move(torch.randn(130, num_inputs)), move(torch.randn(130, num_outputs))
+    num_rows = 1100 if ON_GPU else 130
+    x, residual = move(torch.randn(num_rows, num_inputs)), move(torch.randn(num_rows, num_outputs))
     norm = move(random_norm(num_inputs)) if ON_GPU else None  # the interpreter is slow, and takes a row at a time
     whole = cuda.linear(x, matrix, norm=norm, residual=residual.clone())
-    for part in [slice(129, 130), slice(3, 8), slice(50, 70)]:
+    for part in [slice(129, 130), slice(3, 8), slice(50, 70), *on_gpu(*(slice(1, 2**n) for n in range(6, 10)))]:
         assert torch.equal(cuda.linear(x[part], matrix, norm=norm, residual=residual[part].clone()), whole[part])
 
 
@@ -157,6 +159,12 @@ def test_head_masks_the_same_tokens_as_the_reference(num_rows, vocabulary, width
 def test_head_takes_a_pass_that_needs_no_logits():
     matrix, _ = random_matrices(131, 64, torch.bfloat16)
     assert cuda.head(move(torch.empty(0, 64)), matrix, move(random_norm(64))).shape == (0, 131)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_unpack_undoes_pack(weight_type, gated):
+    matrix, plain = random_matrices(131, 300, weight_type, gated=gated)
+    assert torch.equal(cuda.unpack(matrix).data.cpu().float(), plain.data.float())
 
 
 def test_embed_reads_a_packed_matrix():
@@ -252,7 +260,9 @@ def test_a_sequence_without_rows_changes_nothing(length):
     qkv, caches = random_qkv(attention, length), [move(cache), move(cache)]
     span = (255, 255 + length)
     alone = cuda.attend(move(qkv), attention, move(make_rows([span], tables[:1], 16)), caches[0])
-    padded = cuda.attend(move(qkv), attention, move(make_rows([span, (0, 0)], tables, 16)), caches[1])
+    rows = make_rows([span, (0, 0)], tables, 16)
+    rows.query_starts[-1] = 0  # as the engine pads
+    padded = cuda.attend(move(qkv), attention, move(rows), caches[1])
     assert torch.equal(padded, alone) and torch.equal(*caches)
 
 

@@ -3,8 +3,9 @@
 from cgen_kernels.cuda.attention import attend
 from cgen_kernels.cuda.card import refusal
 from cgen_kernels.cuda.check import self_check
-from cgen_kernels.cuda.matmul import head, linear, pack
+from cgen_kernels.cuda.matmul import head, linear
+from cgen_kernels.cuda.pack import embed, pack, unpack
 from cgen_kernels.cuda.sample import sample
-from cgen_kernels.reference import embed, new_cache
+from cgen_kernels.reference import new_cache
 
-__all__ = ["attend", "embed", "head", "linear", "new_cache", "pack", "refusal", "sample", "self_check"]
+__all__ = ["attend", "embed", "head", "linear", "new_cache", "pack", "refusal", "sample", "self_check", "unpack"]

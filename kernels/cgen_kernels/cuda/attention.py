@@ -1,7 +1,7 @@
 """Causal attention over the paged cache.
 
 The context is cut into chunks at fixed positions. Each chunk's softmax starts from nothing and the chunks are merged
-in order: by one program for a prompt, and by a program each and a second launch for a few rows per sequence. Keys
+in order: by one program for a prompt, and by many programs and a second launch for a few rows per sequence. Keys
 that a row cannot see change none of its bits, so the result is the same however its sequence is split into passes.
 """
 
@@ -12,14 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cgen_kernels.cuda import card
+from cgen_kernels.cuda import card, overlap
 from cgen_kernels.cuda.rope import INDEX_ARGUMENTS, cache_offset, paging_arguments, rotate_and_store
 from cgen_kernels.types import BLOCK_SIZE, Attention, Rows
 
-CHUNK = tl.constexpr(256)  # tokens
+MAX_CHUNK = 64  # tokens
 NO_SCORE = tl.constexpr(-1e30)  # the peak of no keys; finite, so that the difference of two is not NaN
 MAX_SPLIT_ROWS = 32  # of one sequence; more rows keep the card busy without splitting
-MAX_SPLIT_BYTES = 2**27  # for the chunks' results
+MAX_SPLIT_BYTES = 2**29  # for the chunks' results
+MAX_SPLITS = 48  # programs that share the chunks of one tile of queries
+MERGED_AT_ONCE = 16  # chunks whose loads overlap
 
 
 def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor:
@@ -28,59 +30,59 @@ def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tens
     num_sequences, table_length = rows.block_tables.shape
     result = qkv.new_empty(num_rows, num_heads * head_dim)
 
-    num_chunks = triton.cdiv(table_length * BLOCK_SIZE, CHUNK.value)
+    tile_queries, chunk, num_warps, num_stages = _choose_tile(head_dim, cache)
+    num_chunks = triton.cdiv(table_length * BLOCK_SIZE, chunk)
     split = num_chunks > 1 and rows.max_query_length <= MAX_SPLIT_ROWS and result.nbytes * num_chunks <= MAX_SPLIT_BYTES
-    num_splits = num_chunks if split else 1
-    chunk_sums = qkv.new_empty(num_rows, num_heads, num_splits, head_dim) if split else None
-    chunk_stats = qkv.new_empty(num_rows, num_heads, num_splits, 2) if split else None
+    num_splits = min(num_chunks, MAX_SPLITS) if split else 1
+    chunk_sums = qkv.new_empty(num_rows, num_heads, num_chunks, head_dim) if split else None
+    chunk_stats = qkv.new_empty(num_rows, num_heads, num_chunks, 2) if split else None
 
-    tile_queries, tile_keys, num_warps = _choose_tile(head_dim, cache)
     num_tiles = triton.cdiv(rows.max_query_length * num_heads // attention.num_kv_heads, tile_queries)
     paging = paging_arguments(attention, rows, cache)
+    shared = {"CHUNK": chunk, "WINDOW": attention.window or 0, **overlap.launch_options(qkv.device)}
     with torch.cuda.device_of(qkv):
         _attention_kernel[(num_tiles * num_splits, attention.num_kv_heads, num_sequences)](
             rotate_and_store(qkv, attention, rows, cache),
             result,
             chunk_sums,
             chunk_stats,
+            num_chunks,
             num_splits,
             **paging,
+            **shared,
             SCALE=math.log2(math.e) / math.sqrt(head_dim),
-            WINDOW=attention.window or 0,
             TILE_QUERIES=tile_queries,
-            TILE_KEYS=tile_keys,
             num_warps=num_warps,
-            num_stages=3,
+            num_stages=num_stages,
             maxnreg=card.MAX_REGISTERS,
-            enable_fp_fusion=False,  # the compiler could fuse different operations in the two kernels that merge
         )
         if split:
             _merge_kernel[(num_rows, num_heads)](
                 result,
                 chunk_sums,
                 chunk_stats,
-                num_splits,
+                num_chunks,
                 paging["positions"],
+                **shared,
                 HEAD_DIM=head_dim,
                 PADDED_DIM=paging["PADDED_DIM"],
-                WINDOW=attention.window or 0,
-                num_warps=1,
-                enable_fp_fusion=False,
+                MERGED_AT_ONCE=MERGED_AT_ONCE,
+                maxnreg=card.MAX_REGISTERS,
             )
     return result
 
 
-def _choose_tile(head_dim: int, cache: Tensor) -> tuple[int, int, int]:
-    """The queries, keys and warps of one program: as many queries as leave two sums of values in registers.
+def _choose_tile(head_dim: int, cache: Tensor) -> tuple[int, int, int, int]:
+    """The queries, keys, warps and stages of one program: as many as leave two sums of values in registers.
 
     It must not depend on the rows, because a tile's shape sets the order in which a row's weights are added.
     """
     if cache.dtype == torch.float32 or head_dim > 128:
-        return 16, BLOCK_SIZE // 2, 4
+        return 16, BLOCK_SIZE // 2, 4, 3
     capability = card.capability(cache.device)
     if head_dim <= 64 or capability == card.HOPPER:
-        return 64, BLOCK_SIZE, 4
-    return (64, BLOCK_SIZE, 8) if capability == card.BLACKWELL else (32, BLOCK_SIZE, 4)
+        return 64, 64, 4, 2
+    return (64, 64, 8, 3) if capability == card.BLACKWELL else (32, 64, 4, 3)
 
 
 @triton.jit
@@ -112,12 +114,15 @@ def _normalize(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
     return total * (1.0 / mass)[:, None]
 
 
-@triton.jit(do_not_specialize=["num_splits", "table_length"], do_not_specialize_on_alignment=INDEX_ARGUMENTS)
+@triton.jit(
+    do_not_specialize=["num_chunks", "num_splits", "table_length"], do_not_specialize_on_alignment=INDEX_ARGUMENTS
+)
 def _attention_kernel(
     queries: tl.tensor,
     result: tl.tensor,
     chunk_sums: tl.tensor,
     chunk_stats: tl.tensor,
+    num_chunks: tl.tensor,
     num_splits: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
@@ -133,20 +138,24 @@ def _attention_kernel(
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
-    TILE_KEYS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One program takes a tile of the queries that share a KV head in one sequence, listed row by row."""
+    overlap.start_next(OVERLAP)
     tile, split = tl.program_id(0) // num_splits, tl.program_id(0) % num_splits
     kv_head, sequence = tl.program_id(1), tl.program_id(2)
     start, end = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
     first_row = start + tile * TILE_QUERIES // GROUP
     if first_row >= end:
+        if tl.program_id(0) + kv_head + sequence == 0:  # a pass may have no rows at all
+            overlap.wait(OVERLAP)
         return
     last_row = tl.minimum(start + ((tile + 1) * TILE_QUERIES - 1) // GROUP, end - 1)
     first_key, last_key = _first_visible(tl.load(positions + first_row), WINDOW), tl.load(positions + last_row)
-    if chunk_sums is not None:  # noqa: SIM102 - decided when compiling
-        if (split < first_key // CHUNK) | (split > last_key // CHUNK):
-            return
+    first_chunk = first_key // CHUNK + split
+    if first_chunk > last_key // CHUNK:
+        return
 
     lanes = tile * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
     is_query = start + lanes // GROUP < end
@@ -155,34 +164,33 @@ def _attention_kernel(
     heads = (rows.to(tl.int64) * NUM_KV_HEADS + kv_head) * GROUP + lanes % GROUP
     dims = tl.arange(0, PADDED_DIM)[None, :]
     is_dim = dims < HEAD_DIM
-    query = tl.load(queries + heads[:, None] * HEAD_DIM + dims, is_dim, 0.0)
     table = block_tables + sequence * table_length
+    slots = tl.arange(0, CHUNK)
+    if chunk_sums is not None:
+        ahead = tl.minimum(first_chunk * CHUNK + slots, last_key)
+        starts = cache_offset(table, ahead, kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)
+        for dim in tl.static_range(0, HEAD_DIM, overlap.LINE // 2):
+            overlap.prefetch(key_cache + starts + dim, OVERLAP)
+            overlap.prefetch(value_cache + starts + dim, OVERLAP)
 
+    overlap.wait(OVERLAP)
+    query = tl.load(queries + heads[:, None] * HEAD_DIM + dims, is_dim, 0.0)
     peak, mass, total = _empty_softmax(TILE_QUERIES, PADDED_DIM)
-    first_chunk = first_key // CHUNK if chunk_sums is None else split
-    for index in range(last_key // CHUNK - first_chunk + 1 if chunk_sums is None else 1):
-        chunk_start = (first_chunk + index) * CHUNK
-        chunk_peak, chunk_mass, chunk_total = _empty_softmax(TILE_QUERIES, PADDED_DIM)
-        first_step = tl.maximum(first_key - chunk_start, 0) // TILE_KEYS
-        for step in range(first_step, tl.cdiv(tl.minimum(last_key + 1 - chunk_start, CHUNK), TILE_KEYS)):
-            tile_start = chunk_start + step * TILE_KEYS
-            # A tile lies within one block, and slots past the sequence's end are finite.
-            slots = tl.arange(0, TILE_KEYS)
-            offset = cache_offset(table, tile_start, kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)
-            offsets = offset + slots[:, None] * (NUM_KV_HEADS * HEAD_DIM) + dims
-            keys = tl.load(key_cache + offsets, is_dim, 0.0)
-            values = tl.load(value_cache + offsets, is_dim, 0.0)
-            key_position = tile_start + slots[None, :]
-            is_visible = (key_position <= position) & (key_position >= _first_visible(position, WINDOW))
-            scores = tl.where(is_visible, tl.dot(query, tl.trans(keys), input_precision="ieee") * SCALE, float("-inf"))
-            highest = tl.maximum(chunk_peak, tl.max(scores, axis=1))
-            share, weights = tl.exp2(chunk_peak - highest), tl.exp2(scores - highest[:, None])
-            chunk_peak, chunk_mass = highest, chunk_mass * share + tl.sum(weights, axis=1)
-            chunk_total = tl.dot(weights.to(values.dtype), values, chunk_total * share[:, None], input_precision="ieee")
+    for chunk in range(first_chunk, last_key // CHUNK + 1, num_splits):
+        key_position = chunk * CHUNK + slots
+        stored = tl.minimum(key_position, last_key)  # the table ends with the sequence
+        offsets = cache_offset(table, stored, kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)[:, None] + dims
+        keys, values = tl.load(key_cache + offsets, is_dim, 0.0), tl.load(value_cache + offsets, is_dim, 0.0)
+        is_visible = (key_position[None, :] <= position) & (key_position[None, :] >= _first_visible(position, WINDOW))
+        scores = tl.where(is_visible, tl.dot(query, tl.trans(keys), input_precision="ieee") * SCALE, float("-inf"))
+        chunk_peak = tl.maximum(tl.max(scores, axis=1), NO_SCORE)
+        weights = tl.exp2(scores - chunk_peak[:, None])
+        chunk_mass = tl.sum(weights, axis=1)
+        chunk_total = tl.dot(weights.to(values.dtype), values, input_precision="ieee")
         if chunk_sums is None:
             peak, mass, total = _merge(peak, mass, total, chunk_peak, chunk_mass, chunk_total)
         else:
-            entries = heads * num_splits + split
+            entries = heads * num_chunks + chunk
             tl.store(chunk_stats + 2 * entries, chunk_peak, is_query)
             tl.store(chunk_stats + 2 * entries + 1, chunk_mass, is_query)
             tl.store(chunk_sums + entries[:, None] * HEAD_DIM + dims, chunk_total, is_query[:, None] & is_dim)
@@ -190,25 +198,35 @@ def _attention_kernel(
         tl.store(result + heads[:, None] * HEAD_DIM + dims, _normalize(mass, total), is_query[:, None] & is_dim)
 
 
-@triton.jit(do_not_specialize=["num_splits"], do_not_specialize_on_alignment=["positions"])
+@triton.jit(do_not_specialize=["num_chunks"], do_not_specialize_on_alignment=["positions"])
 def _merge_kernel(
     result: tl.tensor,
     chunk_sums: tl.tensor,
     chunk_stats: tl.tensor,
-    num_splits: tl.tensor,
+    num_chunks: tl.tensor,
     positions: tl.tensor,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr,
+    MERGED_AT_ONCE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One program merges the chunks of one row's head."""
+    overlap.start_next(OVERLAP)
     position = tl.load(positions + tl.program_id(0))
-    head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1)
+    head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     dims = tl.arange(0, PADDED_DIM)[None, :]
     peak, mass, total = _empty_softmax(1, PADDED_DIM)
-    for chunk in tl.range(_first_visible(position, WINDOW) // CHUNK, position // CHUNK + 1, num_stages=4):
-        entry = head * num_splits + chunk
-        chunk_peak, chunk_mass = tl.load(chunk_stats + 2 * entry), tl.load(chunk_stats + 2 * entry + 1)
-        chunk_total = tl.load(chunk_sums + entry[:, None] * HEAD_DIM + dims, dims < HEAD_DIM, 0.0)
-        peak, mass, total = _merge(peak, mass, total, chunk_peak, chunk_mass, chunk_total)
-    tl.store(result + head[:, None] * HEAD_DIM + dims, _normalize(mass, total), dims < HEAD_DIM)
+    overlap.wait(OVERLAP)
+    for first in range(_first_visible(position, WINDOW) // CHUNK, position // CHUNK + 1, MERGED_AT_ONCE):
+        chunks: tuple = ()
+        for index in tl.static_range(MERGED_AT_ONCE):
+            entry, is_chunk = head * num_chunks + first + index, first + index <= position // CHUNK
+            chunk_peak = tl.load(chunk_stats + 2 * entry, is_chunk, NO_SCORE)
+            chunk_mass = tl.load(chunk_stats + 2 * entry + 1, is_chunk, 0.0)
+            chunk_total = tl.load(chunk_sums + entry * HEAD_DIM + dims, dims < tl.where(is_chunk, HEAD_DIM, 0), 0.0)
+            chunks += ((chunk_peak, chunk_mass, chunk_total),)
+        for index in tl.static_range(MERGED_AT_ONCE):
+            peak, mass, total = _merge(peak, mass, total, *chunks[index])
+    tl.store(result + head * HEAD_DIM + dims, _normalize(mass, total), dims < HEAD_DIM)

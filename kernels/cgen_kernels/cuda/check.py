@@ -1,18 +1,20 @@
 """A quick comparison of the kernels with the reference, on a model's own weights and card."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from cgen_kernels import reference
 from cgen_kernels.cuda import attention, matmul
+from cgen_kernels.cuda.pack import PANEL, unpack
 from cgen_kernels.cuda.sample import encode_settings, sample
 from cgen_kernels.types import BLOCK_SIZE, Attention, Matrix, Norm, Rows, Sublayer
 
 TOLERANCE = 0.03  # finds wrong code, not rounding; the application may have let torch multiply in tf32
-ROW_COUNTS = (2, matmul.FEW_ROWS.num_rows + 1, matmul.MAX_SPLIT_ROWS + 1)  # one for each tile
-FIRST_POSITION = attention.CHUNK.value - 1  # so that rows span two chunks
+ROW_COUNTS = (2, 32, 64, 128, 256, 512)  # for the different tiles
+FIRST_POSITION = attention.MAX_CHUNK - 1  # so that rows span two chunks
 NUM_TOKENS = 256  # of the head, whose whole fp32 copy would take gigabytes
 
 
@@ -34,7 +36,7 @@ def _comparisons(
         for matrix, own_norm in [(sublayer.expand, sublayer.norm), (sublayer.project, None)]:
             x = _noise(cache.device, num_rows, matrix.num_inputs)
             residual = None if own_norm else x.new_zeros(num_rows, matrix.num_outputs)
-            expected = reference.linear(x, matrix, norm=own_norm)
+            expected = reference.linear(x, unpack(matrix), norm=own_norm)
             yield "a linear layer", matmul.linear(x, matrix, norm=own_norm, residual=residual), expected
         if sublayer.attention:
             qkv = _noise(cache.device, num_rows, sublayer.expand.num_outputs)
@@ -42,7 +44,10 @@ def _comparisons(
     x = _noise(cache.device, 2, head.num_inputs)
     logits = matmul.head(x, head, norm)
     scale, bias = (None if part is None else part[:NUM_TOKENS] for part in (head.scale, head.bias))
-    first = reference.pack(head.data[:NUM_TOKENS], scale, bias)
+    count = min(NUM_TOKENS, head.num_outputs)
+    first = unpack(
+        replace(head, data=head.data[: NUM_TOKENS // PANEL.value], scale=scale, bias=bias, num_outputs=count)
+    )
     yield "the head", logits[:, :NUM_TOKENS], reference.head(x, first, norm)
     # Greedy, and a draw whose top_p keeps only the best.
     settings = [encode_settings(temperature, top_p=0, min_p=0, top_k=0, key=0).tolist() for temperature in (0, 1)]

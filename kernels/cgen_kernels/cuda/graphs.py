@@ -21,23 +21,34 @@ def send(array: np.ndarray, target: Tensor) -> None:
 
 
 class Inputs:
-    """Device tensors that one copy fills from int32 and fp32 arrays of fixed shapes. They start as `arrays`."""
+    """Device tensors like the int32 and fp32 `arrays`, which one copy fills. They start as `arrays`."""
 
     def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
         ends = np.cumsum([-(-array.size // ALIGNMENT) * ALIGNMENT for array in arrays]).tolist()
-        self._places = [slice(start, start + array.size) for start, array in zip([0, *ends], arrays, strict=False)]
-        self._buffer = torch.empty(ends[-1], dtype=torch.int32, device=device)
-        self.tensors = [
-            self._buffer[place].view(torch.from_numpy(array).dtype).view(array.shape)
-            for place, array in zip(self._places, arrays, strict=True)
-        ]
+        self._staged = torch.empty(ends[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._buffer = torch.empty_like(self._staged, device=device)
+        self._copied = torch.cuda.Event() if device.type == "cuda" else None
+
+        def cut(whole: Tensor) -> list[Tensor]:
+            return [
+                whole[start : start + array.size].view(torch.from_numpy(array).dtype).view(array.shape)
+                for start, array in zip([0, *ends], arrays, strict=False)
+            ]
+
+        self.tensors = cut(self._buffer)
+        self._numbers, self._places = self._staged.numpy(), [each.numpy() for each in cut(self._staged)]
         self.fill(arrays)
 
     def fill(self, arrays: Sequence[np.ndarray]) -> None:
-        staged = np.empty(len(self._buffer), np.int32)
+        """Zeros pad an array that is smaller than its tensor."""
+        if self._copied:
+            self._copied.synchronize()
+        self._numbers.fill(0)
         for place, array in zip(self._places, arrays, strict=True):
-            staged[place] = array.ravel().view(np.int32)
-        send(staged, self._buffer)
+            place[tuple(map(slice, array.shape))] = array
+        self._buffer.copy_(self._staged, non_blocking=True)
+        if self._copied:
+            self._copied.record(torch.cuda.current_stream(self._buffer.device))
 
 
 class Graphs:

@@ -1,62 +1,61 @@
 """Linear layers and the output head, for FP8, bf16, fp16 and fp32 weights.
 
-The inputs are cut into segments by the matrix's shape alone. Each segment is summed from zero and the sums are added
-in order: by one program when there are many rows, and by a program each and a second launch when there are few. Both
-ways give the same bits.
+One program adds all the products of a channel, step by step in order, so every tile gives the same bits.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from cgen_kernels import reference
-from cgen_kernels.cuda import card
+from cgen_kernels.cuda import card, overlap
+from cgen_kernels.cuda.pack import MAX_UNROLL, PANEL
 from cgen_kernels.cuda.quantize import quantize
-from cgen_kernels.types import FP8, Matrix, Norm
+from cgen_kernels.types import Matrix, Norm
 
-STEP_BYTES = 128  # of one channel in one step; also how many FP8 products a tensor core may add in its short format
-MIN_SEGMENT_STEPS = 8  # a shorter loop spends its time filling the pipeline
-MAX_SPLIT_ROWS = 128  # more rows keep the card busy without a program for each segment
-BUSY_CHANNELS = 256 * 64  # channels times segments: about two programs on each multiprocessor of a large card
-
-# What one launch does.
-WHOLE = tl.constexpr(0)
-SUM_SEGMENT = tl.constexpr(1)
-ADD_SEGMENTS = tl.constexpr(2)
+BUSY_PROGRAMS = 132  # one on each multiprocessor of a large card
+MAX_DISTINCT_ROWS = 1024  # more rows get the same tiles
+PREFETCH_BYTES = 2**23  # of a matrix, while the kernels before its product end; more would slow them
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     """The share of one program."""
 
-    num_channels: int
+    is_pair: bool  # of panels
     num_rows: int
+    unroll: int
     num_warps: int
     num_stages: int
+    max_registers: int = card.MAX_REGISTERS
+    is_bulk: bool = False  # loaded by the copy engine, which needs no registers for addresses
 
 
-# The weights are the left operand, because Hopper's FP8 instruction needs 64 on that side and only 16 on the other.
-FEW_ROWS = Tile(num_channels=64, num_rows=16, num_warps=4, num_stages=5)
-SOME_ROWS = Tile(num_channels=64, num_rows=64, num_warps=4, num_stages=4)
-MANY_ROWS = Tile(num_channels=128, num_rows=128, num_warps=8, num_stages=3)
-MANY_ROWS_LEAN = Tile(num_channels=64, num_rows=64, num_warps=8, num_stages=3)
-
-
-def pack(
-    weight: Tensor,
-    scale: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    gated: bool = False,
-    input_scale: float | None = None,
-) -> Matrix:
-    """As `reference.pack`, whose layout the kernel reads."""
-    if refusal := card.refusal(weight.device):
-        raise RuntimeError(refusal)
-    return reference.pack(weight, _contiguous(scale), _contiguous(bias), gated=gated, input_scale=input_scale)
+# Each list is in order of size. Hopper's were chosen by timing on an H100. Where all programs run at once, each has a
+# multiprocessor to itself and needs a deep pipeline. Otherwise two or more share one.
+ONE_WAVE_TILES = (
+    Tile(False, 16, MAX_UNROLL, 4, 6),
+    Tile(False, 32, MAX_UNROLL, 4, 6),
+    Tile(False, 64, MAX_UNROLL, 4, 5),
+    Tile(False, 128, MAX_UNROLL, 4, 4, is_bulk=True),
+    Tile(True, 128, MAX_UNROLL, 8, 3),
+)
+SHARING_TILES = (
+    Tile(False, 16, MAX_UNROLL, 4, 5),
+    Tile(True, 16, MAX_UNROLL, 4, 3),
+    Tile(True, 32, 1, 4, 5),
+    Tile(True, 64, 1, 4, 3),
+    Tile(True, 128, 1, 8, 3, max_registers=128, is_bulk=True),
+)
+# Other cards have less shared memory, or need registers for the operands of their matrix instruction.
+LEAN_TILES = (
+    Tile(False, 16, MAX_UNROLL, 4, 4),
+    Tile(True, 16, 1, 4, 4),
+    Tile(True, 32, 1, 8, 3),
+    Tile(False, 64, 1, 8, 3),
+)
 
 
 def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
@@ -64,202 +63,228 @@ def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Ten
     return _multiply(x, matrix, norm, residual=residual)
 
 
-def head(x: Tensor, matrix: Matrix, norm: Norm, masks: Tensor | None = None) -> Tensor:
+def head(x: Tensor, matrix: Matrix, norm: Norm | None, masks: Tensor | None = None) -> Tensor:
     """As `reference.head`. `masks` may have spare columns."""
     return _multiply(x, matrix, norm, masks=masks)
 
 
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
-def _choose_tile(num_rows: int, dtype: torch.dtype, capability: int, *, masked: bool) -> Tile:
-    # fp32 has no exact matrix instruction, and a larger tile of plain multiplications runs out of registers.
-    if num_rows <= FEW_ROWS.num_rows or dtype == torch.float32:
-        return FEW_ROWS
-    if num_rows <= MAX_SPLIT_ROWS:
-        return SOME_ROWS
-    # Masks need registers too, and so do the operands of every matrix instruction but Hopper's and Blackwell's.
-    return MANY_ROWS_LEAN if masked or (dtype == FP8 and capability not in (card.HOPPER, card.BLACKWELL)) else MANY_ROWS
+def _choose_tile(num_rows: int, matrix: Matrix, *, masked: bool) -> Tile:
+    """The smallest whose programs all run at once, or else the smallest that reads the weights only once."""
+    is_hopper = card.capability(matrix.data.device) == card.HOPPER
+    # fp32 has no exact matrix instruction, and plain multiplications need registers. So do masks and groups' scales.
+    most_rows = 16 if matrix.data.dtype == torch.float32 else 64 if masked or matrix.has_groups else 128
+    num_rows = min(triton.next_power_of_2(num_rows), MAX_DISTINCT_ROWS)
+    for tile in ONE_WAVE_TILES if is_hopper and not matrix.gated else ():
+        num_programs = triton.cdiv(num_rows, tile.num_rows) * len(matrix.data) // (1 + tile.is_pair)
+        if num_programs <= BUSY_PROGRAMS and tile.num_rows <= most_rows:
+            return tile
+    tiles = SHARING_TILES if is_hopper else LEAN_TILES
+    *smaller, largest = (tile for tile in tiles if tile.num_rows <= most_rows and tile.is_pair >= matrix.gated)
+    return next((tile for tile in smaller if tile.num_rows >= num_rows), largest)
 
 
 def _multiply(
     x: Tensor, matrix: Matrix, norm: Norm | None, *, residual: Tensor | None = None, masks: Tensor | None = None
 ) -> Tensor:
-    weights, num_rows, is_fp8 = matrix.data, len(x), matrix.scale is not None
-    capability = card.capability(x.device)
-    widen = is_fp8 and capability < card.ADA
-    tile = _choose_tile(num_rows, weights.dtype, capability, masked=masks is not None)
-
-    step = STEP_BYTES // weights.element_size()
-    num_steps = triton.cdiv(matrix.num_inputs, step)
-    num_segments = max(min(BUSY_CHANNELS // len(weights), num_steps // MIN_SEGMENT_STEPS), 1)
-    num_tiles = triton.cdiv(len(weights), tile.num_channels)
-    split = num_segments > 1 and num_rows <= MAX_SPLIT_ROWS
+    weights, num_rows = matrix.data, len(x)
+    num_panels, num_steps, _, step = weights.shape
+    widen = matrix.scale is not None and card.capability(x.device) < card.ADA
+    tile = _choose_tile(num_rows, matrix, masked=masks is not None)
+    num_lines = min(PREFETCH_BYTES // overlap.LINE.value // num_panels, num_steps * PANEL.value)
 
     result = x.new_empty(num_rows, matrix.num_outputs)
-    segment_sums = x.new_empty(num_rows, num_tiles, num_segments, tile.num_channels) if split else None
+    residual, masks = (None if each is None else each.contiguous() for each in (residual, masks))
     with torch.cuda.device_of(x):
-        rounded, row_scales = quantize(
-            x,
-            norm,
-            torch.float16 if widen else weights.dtype,
-            scaled=is_fp8,
-            grouped=matrix.has_groups,
-            fixed_scale=matrix.input_scale,
+        rounded, row_scales = quantize(x, norm, matrix, torch.float16 if widen else weights.dtype)
+        # Rows vary fastest, so that the programs that read the same weights run together.
+        _matmul_kernel[(triton.cdiv(num_rows, tile.num_rows), num_panels // (1 + tile.is_pair))](
+            rounded,
+            TensorDescriptor.from_tensor(rounded, [tile.num_rows, step]) if tile.is_bulk else None,
+            row_scales,
+            weights.view(torch.uint8) if widen else weights,
+            TensorDescriptor.from_tensor(weights.view(-1, step), [PANEL.value, step]) if tile.is_bulk else None,
+            matrix.scale,
+            matrix.bias,
+            residual,
+            masks,
+            result,
+            num_rows,
+            NUM_OUTPUTS=matrix.num_outputs,
+            NUM_STEPS=num_steps,
+            STEP=step,
+            NUM_GROUPS=triton.cdiv(matrix.num_inputs, step) if matrix.has_groups else 0,
+            NUM_MASK_WORDS=0 if masks is None else masks.shape[1],
+            NUM_PREFETCHED=num_lines,
+            GATED=matrix.gated,
+            IS_PAIR=tile.is_pair,
+            TILE_ROWS=tile.num_rows,
+            UNROLL=tile.unroll,
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+            maxnreg=tile.max_registers,
+            **overlap.launch_options(x.device),
         )
-        for job, depth in [(SUM_SEGMENT, num_segments), (ADD_SEGMENTS, 1)] if split else [(WHOLE, 1)]:
-            # Rows vary fastest, so that the programs that read the same weights run together.
-            _matmul_kernel[(triton.cdiv(num_rows, tile.num_rows), num_tiles, depth)](
-                rounded,
-                weights.view(torch.uint8) if widen else weights,
-                row_scales,
-                matrix.scale,
-                matrix.bias,
-                _contiguous(residual),
-                _contiguous(masks),
-                segment_sums,
-                result,
-                num_rows,
-                JOB=job.value,
-                NUM_INPUTS=matrix.num_inputs,
-                NUM_OUTPUTS=matrix.num_outputs,
-                NUM_MASK_WORDS=0 if masks is None else masks.shape[1],
-                GATED=matrix.gated,
-                WIDEN=widen,
-                NUM_GROUPS=num_steps if matrix.has_groups else 0,
-                NUM_SEGMENTS=num_segments,
-                SEGMENT_STEPS=triton.cdiv(num_steps, num_segments),
-                STEP=step,
-                TILE_CHANNELS=tile.num_channels,
-                TILE_ROWS=tile.num_rows,
-                num_warps=tile.num_warps,
-                num_stages=tile.num_stages,
-                enable_fp_fusion=False,  # the compiler could fuse different operations in different tiles
-            )
     return result
 
 
 @triton.jit
-def _widen(codes: tl.tensor) -> tl.tensor:
-    """FP8 bytes as fp16: exactly their values over 256, since the exponent's bias grows by 8."""
-    bits = codes.to(tl.uint16)
-    return (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True)
+def _within(outputs: tl.tensor, NUM_OUTPUTS: tl.constexpr) -> tl.tensor:
+    """Lanes past the last output take its scale, and are never stored."""
+    return tl.minimum(outputs, NUM_OUTPUTS - 1) if NUM_OUTPUTS % (2 * PANEL.value) else outputs
 
 
 @triton.jit
-def _sum_segment(
-    channel_starts: tl.tensor,
-    row_starts: tl.tensor,
+def _load_step(weights: tl.tensor, bulk_weights: tl.tensor, place: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    """`place` counts the steps of all panels."""
+    if bulk_weights is None:
+        offsets = tl.arange(0, PANEL)[:, None] * STEP + tl.arange(0, STEP)[None, :]
+        codes = tl.load(weights + place.to(tl.int64) * (PANEL * STEP) + offsets)
+    else:
+        codes = bulk_weights.load([place * PANEL, 0])
+    return codes
+
+
+@triton.jit
+def _add_step(
+    total: tl.tensor, weights: tl.tensor, x: tl.tensor, channel_scales: tl.tensor, row_scales: tl.tensor
+) -> tl.tensor:
+    """`total` [channels, rows] after one more step. Only groups have scales here; `channel_scales` points to them."""
+    if weights.dtype == tl.uint8:  # as fp16, these bits are exactly the value over 256: the exponent's bias grows by 8
+        bits = weights.to(tl.uint16)
+        weights = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True)
+    if row_scales is not None:
+        total = tl.fma(tl.dot(weights, x), tl.load(channel_scales)[:, None] * row_scales[None, :], total)
+    elif x.dtype.is_fp8():
+        # Tensor cores add FP8 products in a short format, so each step's sum is added in fp32. Triton would fold a
+        # plain `+` back into the dot, and only Hopper heeds `max_num_imprecise_acc`.
+        total = tl.fma(tl.dot(weights, x), 1.0, total)
+    else:
+        total = tl.dot(weights, x, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _scale(
+    total: tl.tensor,
+    channels: tl.tensor,
     channel_scales: tl.tensor,
     row_scales: tl.tensor,
-    is_row: tl.tensor,
-    segment: tl.tensor,
-    NUM_INPUTS: tl.constexpr,
-    WIDEN: tl.constexpr,
-    NUM_SEGMENTS: tl.constexpr,
-    SEGMENT_STEPS: tl.constexpr,
-    STEP: tl.constexpr,
+    bias: tl.tensor,
+    WIDENED: tl.constexpr,
 ) -> tl.tensor:
-    """One segment's products as fp32 [rows, channels], given pointers to the start of each channel and row."""
-    total = tl.zeros((channel_starts.shape[0], row_starts.shape[0]), tl.float32)
-    for step in range(SEGMENT_STEPS):
-        inputs = (segment * SEGMENT_STEPS + step) * STEP + tl.arange(0, STEP)
-        is_input = (inputs < NUM_INPUTS) | (NUM_SEGMENTS * SEGMENT_STEPS * STEP == NUM_INPUTS)
-        weights = tl.load(channel_starts[:, None] + inputs[None, :], is_input[None, :], 0.0)
-        x = tl.load(row_starts[None, :] + inputs[:, None], is_row[None, :] & is_input[:, None], 0.0)
-        if WIDEN:
-            weights = _widen(weights)
-        if channel_scales is not None:
-            group = tl.minimum(segment * SEGMENT_STEPS + step, (NUM_INPUTS - 1) // STEP)
-            scales = tl.load(channel_scales + group)[:, None] * tl.load(row_scales + group, is_row, 0.0)[None, :]
-            total = tl.fma(tl.dot(weights, x), scales, total)
-        elif weights.dtype.is_fp8():
-            # Tensor cores add FP8 products in a short format, so each step's sum is added in fp32. Triton would fold
-            # a plain `+` back into the dot, and only Hopper heeds `max_num_imprecise_acc`.
-            total = tl.fma(tl.dot(weights, x), 1.0, total)
-        else:
-            total = tl.dot(weights, x, total, input_precision="ieee")
-    return tl.trans(total)
+    """A panel's sums, as [rows, channels] with scales and bias."""
+    y = tl.trans(total)
+    if WIDENED:
+        y *= 256.0
+    if row_scales is not None:
+        y = y * row_scales[:, None] * tl.load(channel_scales + channels)[None, :]
+    if bias is not None:
+        y += tl.load(bias + channels)[None, :]
+    return y
+
+
+@triton.jit
+def _store(
+    y: tl.tensor,
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    outputs: tl.tensor,
+    residual: tl.tensor,
+    masks: tl.tensor,
+    result: tl.tensor,
+    NUM_OUTPUTS: tl.constexpr,
+    NUM_MASK_WORDS: tl.constexpr,
+) -> None:
+    offsets = rows[:, None] * NUM_OUTPUTS + outputs[None, :]
+    is_result = is_row[:, None]
+    if NUM_OUTPUTS % (2 * PANEL.value):
+        is_result = is_result & (outputs < NUM_OUTPUTS)[None, :]
+    if residual is not None:
+        y += tl.load(residual + offsets, is_result, 0.0)
+    if masks is not None:
+        words = tl.load(masks + rows[:, None] * NUM_MASK_WORDS + outputs[None, :] // 32, is_result, 0)
+        y = tl.where((words >> (outputs[None, :] % 32)) & 1 != 0, y, float("-inf"))
+    tl.store(result + offsets, y, is_result)
 
 
 @triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["masks"])
 def _matmul_kernel(
     x: tl.tensor,
-    weights: tl.tensor,
+    bulk_x: tl.tensor,
     row_scales: tl.tensor,
+    weights: tl.tensor,
+    bulk_weights: tl.tensor,
     channel_scales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     masks: tl.tensor,
-    segment_sums: tl.tensor,
     result: tl.tensor,
     num_rows: tl.tensor,
-    JOB: tl.constexpr,
-    NUM_INPUTS: tl.constexpr,
     NUM_OUTPUTS: tl.constexpr,
-    NUM_MASK_WORDS: tl.constexpr,
-    GATED: tl.constexpr,
-    WIDEN: tl.constexpr,
-    NUM_GROUPS: tl.constexpr,
-    NUM_SEGMENTS: tl.constexpr,
-    SEGMENT_STEPS: tl.constexpr,
+    NUM_STEPS: tl.constexpr,
     STEP: tl.constexpr,
-    TILE_CHANNELS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    NUM_MASK_WORDS: tl.constexpr,
+    NUM_PREFETCHED: tl.constexpr,
+    GATED: tl.constexpr,
+    IS_PAIR: tl.constexpr,
     TILE_ROWS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    rows = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)
-    is_row = rows < num_rows
-    tile = tl.program_id(1)
-    lanes = tl.arange(0, TILE_CHANNELS)
-    # Lanes past the last output repeat it and are never stored.
-    if GATED:
-        outputs = tile * (TILE_CHANNELS // 2) + tl.arange(0, TILE_CHANNELS // 2)
-        # Each gate sits beside the channel that it multiplies.
-        channels = tl.minimum(tile * (TILE_CHANNELS // 2) + lanes // 2, NUM_OUTPUTS - 1) + lanes % 2 * NUM_OUTPUTS
-    else:
-        outputs = tile * TILE_CHANNELS + lanes
-        channels = tl.minimum(outputs, NUM_OUTPUTS - 1)
-    if JOB != WHOLE:
-        first_sums = segment_sums + (rows[:, None] * tl.num_programs(1) + tile) * NUM_SEGMENTS * TILE_CHANNELS + lanes
+    PANEL_SIZE: tl.constexpr = NUM_STEPS * PANEL * STEP
+    # Only the tile's start needs 64 bits. Offsets within it would take twice the registers.
+    first_row, rows = (tl.program_id(0) * TILE_ROWS).to(tl.int64), tl.arange(0, TILE_ROWS)
+    is_row = rows < num_rows - tl.program_id(0) * TILE_ROWS
+    x += first_row * (NUM_STEPS * STEP)
+    result += first_row * NUM_OUTPUTS
+    if row_scales is not None:
+        row_scales += first_row * max(NUM_GROUPS, 1)
+    if residual is not None:
+        residual += first_row * NUM_OUTPUTS
+    if masks is not None:
+        masks += first_row * NUM_MASK_WORDS
+    panel = tl.program_id(1) * (2 if IS_PAIR else 1)
+    outputs = (tl.program_id(1) if GATED else panel) * PANEL + tl.arange(0, PANEL)
+    channels = _within(outputs, NUM_OUTPUTS)
+    second_channels = channels + NUM_OUTPUTS if GATED else _within(outputs + PANEL, NUM_OUTPUTS)
+    if tl.program_id(0) == 0:
+        for first_line in range(0, NUM_PREFETCHED, 128):
+            lines = tl.minimum(first_line + tl.arange(0, 128), NUM_PREFETCHED - 1)
+            addresses = weights + panel.to(tl.int64) * PANEL_SIZE + lines * STEP
+            overlap.prefetch(addresses, OVERLAP)
+            if IS_PAIR:
+                overlap.prefetch(addresses + PANEL_SIZE, OVERLAP)
+        if channel_scales is not None and NUM_GROUPS == 0:
+            overlap.prefetch(channel_scales + channels, OVERLAP)
+            overlap.prefetch(channel_scales + second_channels, OVERLAP)
 
-    y = tl.zeros((TILE_ROWS, TILE_CHANNELS), tl.float32)
-    if JOB == ADD_SEGMENTS:
-        for segment in tl.static_range(NUM_SEGMENTS):
-            y += tl.load(first_sums + segment * TILE_CHANNELS, is_row[:, None], 0.0)
-    else:
-        for segment in range(NUM_SEGMENTS if JOB == WHOLE else 1):
-            y += _sum_segment(
-                weights + channels.to(tl.int64) * NUM_INPUTS,
-                x + rows * NUM_INPUTS,
-                channel_scales + channels * NUM_GROUPS if NUM_GROUPS else None,
-                row_scales + rows * NUM_GROUPS if NUM_GROUPS else None,
-                is_row,
-                tl.program_id(2) + segment,
-                NUM_INPUTS,
-                WIDEN,
-                NUM_SEGMENTS,
-                SEGMENT_STEPS,
-                STEP,
-            )
+    overlap.wait(OVERLAP)
+    first, second = tl.zeros((PANEL, TILE_ROWS), tl.float32), tl.zeros((PANEL, TILE_ROWS), tl.float32)
+    for turn in range(NUM_STEPS // UNROLL):
+        for index in tl.static_range(UNROLL):
+            step = turn * UNROLL + index
+            if bulk_x is None:
+                offsets = rows[None, :] * (NUM_STEPS * STEP) + tl.arange(0, STEP)[:, None]
+                inputs = tl.load(x + step * STEP + offsets, is_row[None, :], 0.0)
+            else:
+                inputs = bulk_x.load([tl.program_id(0) * TILE_ROWS, step * STEP]).T
+            group = tl.minimum(step, NUM_GROUPS - 1)
+            scales = tl.load(row_scales + rows * NUM_GROUPS + group, is_row, 0.0) if NUM_GROUPS else None
+            codes = _load_step(weights, bulk_weights, panel * NUM_STEPS + step, STEP)
+            own = channel_scales + channels * NUM_GROUPS + group if NUM_GROUPS else None
+            first = _add_step(first, codes, inputs, own, scales)
+            if IS_PAIR:
+                codes = _load_step(weights, bulk_weights, (panel + 1) * NUM_STEPS + step, STEP)
+                own = channel_scales + second_channels * NUM_GROUPS + group if NUM_GROUPS else None
+                second = _add_step(second, codes, inputs, own, scales)
+    overlap.start_next(OVERLAP)  # any sooner, and what the next product prefetches would be pushed out again
 
-    if JOB == SUM_SEGMENT:
-        tl.store(first_sums + tl.program_id(2) * TILE_CHANNELS, y, is_row[:, None])
-    else:
-        if WIDEN:
-            y *= 256.0
-        if row_scales is not None and NUM_GROUPS == 0:
-            y = y * tl.load(row_scales + rows, is_row, 0.0)[:, None] * tl.load(channel_scales + channels)[None, :]
-        if bias is not None:
-            y += tl.load(bias + channels)[None, :]
-        if GATED:
-            gate, up = tl.split(tl.reshape(y, (TILE_ROWS, TILE_CHANNELS // 2, 2)))
-            y = gate * tl.sigmoid(gate) * up
-        offsets = rows[:, None] * NUM_OUTPUTS + outputs[None, :]
-        is_result = is_row[:, None] & (outputs < NUM_OUTPUTS)[None, :]
-        if residual is not None:
-            y += tl.load(residual + offsets, is_result, 0.0)
-        if masks is not None:
-            words = tl.load(masks + rows[:, None] * NUM_MASK_WORDS + outputs[None, :] // 32, is_result, 0)
-            y = tl.where((words >> (outputs[None, :] % 32)) & 1 != 0, y, float("-inf"))
-        tl.store(result + offsets, y, is_result)
+    whole_scales = tl.load(row_scales + rows, is_row, 0.0) if row_scales is not None and NUM_GROUPS == 0 else None
+    WIDENED: tl.constexpr = weights.dtype.element_ty == tl.uint8
+    first = _scale(first, channels, channel_scales, whole_scales, bias, WIDENED)
+    second = _scale(second, second_channels, channel_scales, whole_scales, bias, WIDENED)
+    y = first * tl.sigmoid(first) * second if GATED else first
+    _store(y, rows, is_row, outputs, residual, masks, result, NUM_OUTPUTS, NUM_MASK_WORDS)
+    if IS_PAIR and not GATED:
+        _store(second, rows, is_row, outputs + PANEL, residual, masks, result, NUM_OUTPUTS, NUM_MASK_WORDS)

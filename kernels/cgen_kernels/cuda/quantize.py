@@ -6,41 +6,43 @@ import triton.language as tl
 from torch import Tensor
 
 from cgen_kernels import types
-from cgen_kernels.types import GROUP_SIZE, Norm
+from cgen_kernels.cuda import overlap
+from cgen_kernels.types import GROUP_SIZE, Matrix, Norm
 
 FP8_MAX = tl.constexpr(types.FP8_MAX)
 MIN_SCALE = tl.constexpr(types.MIN_SCALE)
+MAX_SHARED_ROWS = 32  # so few that several programs share each row
+MAX_PARTS = 8
+MIN_PART = 1024
 
 
-def quantize(
-    x: Tensor,
-    norm: Norm | None,
-    dtype: torch.dtype,
-    *,
-    scaled: bool,
-    grouped: bool = False,
-    fixed_scale: float | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """`norm(x)`, for fp32 [rows, width], as `dtype`.
+def quantize(x: Tensor, norm: Norm | None, matrix: Matrix, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """`norm(x)`, for fp32 [rows, width], as `dtype` and padded with zeros like the matrix's inputs.
 
-    If `scaled`, it is FP8 values, with fp32 scales: [rows, 1], or [rows, groups] if `grouped`.
+    For an FP8 matrix it is FP8 values, with fp32 scales [rows, 1] or [rows, groups].
     """
-    num_rows, width = x.shape
-    padded_width = triton.next_power_of_2(width)
-    group = min(GROUP_SIZE, padded_width) if grouped else padded_width
-    rounded = x.new_empty(x.shape, dtype=dtype)
-    scales = x.new_empty(num_rows, triton.cdiv(width, group)) if scaled else None
-    _quantize_kernel[(num_rows,)](
+    (num_rows, width), (_, num_steps, _, step) = x.shape, matrix.data.shape
+    num_lanes = triton.next_power_of_2(num_steps * step)
+    is_shared = num_rows <= MAX_SHARED_ROWS
+    # A norm's sum must have the same order for any rows, and only the same code makes sure of that.
+    part = min(num_lanes, max(num_lanes // MAX_PARTS, MIN_PART)) if is_shared or norm else num_lanes
+    num_groups = triton.cdiv(width, GROUP_SIZE) if matrix.has_groups else 0
+    rounded = x.new_empty(num_rows, num_steps * step, dtype=dtype)
+    scales = None if matrix.scale is None else x.new_empty(num_rows, num_groups or 1)
+    _quantize_kernel[(num_rows, triton.cdiv(num_steps * step, part) if is_shared else 1)](
         x.contiguous(),
         *norm_arguments(norm),
-        fixed_scale,
+        matrix.input_scale,
         rounded,
         scales,
         WIDTH=width,
-        PADDED_WIDTH=padded_width,
-        GROUP=group,
-        num_warps=min(max(padded_width // 512, 1), 16),
-        enable_fp_fusion=False,
+        PADDED_WIDTH=num_steps * step,
+        LANES=num_lanes,
+        PART=part,
+        NUM_GROUPS=num_groups,
+        STEP=step,
+        num_warps=min(max(num_lanes // 512, 1), 16),
+        **overlap.launch_options(x.device),
     )
     return rounded, scales
 
@@ -58,11 +60,17 @@ def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _round_to_fp8(x: tl.tensor) -> tl.tensor:
-    """The nearest e4m3 value, ties to even, still in fp32.
+def _dynamic_scale(largest: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.div_rn(largest, FP8_MAX), MIN_SCALE)
+
+
+@triton.jit
+def _round_to_fp8(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The e4m3 value nearest to `x / scale`, ties to even, still in fp32.
 
     A cast will not do: Ampere has none, and on Ada triton 3.6 first truncates to fp16.
     """
+    x = tl.clamp(tl.div_rn(x, scale), -FP8_MAX, FP8_MAX)  # `/` is approximate, and a last bit can change a code
     binade = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     # The last bit of this number is worth one FP8 step, so adding it rounds the finer bits away.
     shifter = tl.maximum(binade, 2.0**-6) * (1.5 * 2**20)
@@ -79,21 +87,37 @@ def _quantize_kernel(
     scales: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
-    GROUP: tl.constexpr,
+    LANES: tl.constexpr,
+    PART: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    STEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, PADDED_WIDTH)
-    x = tl.load(source + row * WIDTH + columns, columns < WIDTH, 0.0)
+    """Each of a row's programs measures all of it, and rounds some parts."""
+    overlap.start_next(OVERLAP)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     if norm_weight is not None:
-        x = x * inverse_rms(x, eps, WIDTH) * tl.load(norm_weight + columns, columns < WIDTH, 0.0)
-    if scales is not None:
-        groups = tl.arange(0, PADDED_WIDTH // GROUP)[:, None]
-        x = tl.reshape(x, (PADDED_WIDTH // GROUP, GROUP))
-        # Triton's `/` is approximate, and a last bit can change an FP8 code.
-        if fixed_scale is None:
-            scale = tl.maximum(tl.div_rn(tl.max(tl.abs(x), axis=1, keep_dims=True), FP8_MAX), MIN_SCALE)
-        else:
-            scale = tl.full((1, 1), fixed_scale, tl.float32)
-        tl.store(scales + row * tl.cdiv(WIDTH, GROUP) + groups, scale, groups * GROUP < WIDTH)
-        x = tl.reshape(_round_to_fp8(tl.clamp(tl.div_rn(x, scale), -FP8_MAX, FP8_MAX)), (PADDED_WIDTH,))
-    tl.store(rounded + row * WIDTH + columns, x.to(rounded.dtype.element_ty), columns < WIDTH)
+        gains = tl.load(norm_weight + columns, columns < WIDTH, 0.0)
+
+    overlap.wait(OVERLAP)
+    whole = tl.load(source + row * WIDTH + columns, columns < WIDTH, 0.0)
+    if norm_weight is not None:
+        inverse = inverse_rms(whole, eps, WIDTH)
+        whole = whole * inverse * gains
+    if scales is not None and NUM_GROUPS == 0:
+        scale = _dynamic_scale(tl.max(tl.abs(whole))) if fixed_scale is None else tl.cast(fixed_scale, tl.float32)
+        tl.store(scales + row, scale)
+    for part in range(tl.program_id(1), tl.cdiv(PADDED_WIDTH, PART), tl.num_programs(1)):
+        own = part * PART + tl.arange(0, PART)
+        x = tl.load(source + row * WIDTH + own, own < WIDTH, 0.0)
+        if norm_weight is not None:
+            x = x * inverse * tl.load(norm_weight + own, own < WIDTH, 0.0)
+        if NUM_GROUPS:
+            groups = part * (PART // STEP) + tl.arange(0, PART // STEP)[:, None]
+            grouped = tl.reshape(x, (PART // STEP, STEP))
+            group_scales = _dynamic_scale(tl.max(tl.abs(grouped), axis=1, keep_dims=True))
+            tl.store(scales + row * NUM_GROUPS + groups, group_scales, groups < NUM_GROUPS)
+            x = tl.reshape(_round_to_fp8(grouped, group_scales), (PART,))
+        elif scales is not None:
+            x = _round_to_fp8(x, scale)
+        tl.store(rounded + row * PADDED_WIDTH + own, x.to(rounded.dtype.element_ty), own < PADDED_WIDTH)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cgen_kernels import types
-from cgen_kernels.cuda import card
+from cgen_kernels.cuda import card, overlap
 from cgen_kernels.cuda.quantize import inverse_rms, norm_arguments
 from cgen_kernels.types import Attention, Rows
 
@@ -29,7 +29,7 @@ def rotate_and_store(qkv: Tensor, attention: Attention, rows: Rows, cache: Tenso
         PADDED_GROUP=triton.next_power_of_2(group),
         num_warps=1 if group <= 4 else 4,
         maxnreg=card.MAX_REGISTERS,
-        enable_fp_fusion=False,
+        **overlap.launch_options(qkv.device),
     )
     return queries
 
@@ -76,7 +76,7 @@ def _rotate(
     eps: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Load, normalize and rotate heads, given pointers to the start of each and to the row's angles."""
+    """Load, normalize and rotate heads, given pointers to the start of each."""
     half = HEAD_DIM // 2
     is_dim = dims < HEAD_DIM
     partners = tl.where(dims < half, dims + half, dims - half)
@@ -86,7 +86,7 @@ def _rotate(
         inverse = inverse_rms(x, eps, HEAD_DIM)
         x = x * inverse * tl.load(norm_weight + dims, is_dim, 0.0)
         partner = partner * inverse * tl.load(norm_weight + partners, is_dim, 0.0)
-    return x * tl.load(cos + dims % half) + tl.where(dims < half, -partner, partner) * tl.load(sin + dims % half)
+    return x * cos + tl.where(dims < half, -partner, partner) * sin
 
 
 @triton.jit(do_not_specialize=["table_length"], do_not_specialize_on_alignment=INDEX_ARGUMENTS)
@@ -111,27 +111,31 @@ def _rope_kernel(
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     PADDED_GROUP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One program takes one row's key, its value and the group of queries that share them."""
+    overlap.start_next(OVERLAP)
     kv_head, sequence = tl.program_id(1), tl.program_id(2)
     row = tl.load(query_starts + sequence).to(tl.int64) + tl.program_id(0)
     if row >= tl.load(query_starts + sequence + 1):
+        overlap.wait(OVERLAP)
         return
     num_heads = NUM_KV_HEADS * GROUP
     qkv += row * (num_heads + 2 * NUM_KV_HEADS) * HEAD_DIM
-    cos += row * (HEAD_DIM // 2)
-    sin += row * (HEAD_DIM // 2)
     dims = tl.arange(0, PADDED_DIM)
     is_dim = dims < HEAD_DIM
     members = tl.arange(0, PADDED_GROUP)[:, None]
     heads = kv_head * GROUP + members
     is_query = (members < GROUP) & is_dim
+    table = block_tables + sequence * table_length
+    offset = cache_offset(table, tl.load(positions + row), kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)
+    angles = row * (HEAD_DIM // 2) + dims % (HEAD_DIM // 2)
+    cos, sin = tl.load(cos + angles), tl.load(sin + angles)
 
+    overlap.wait(OVERLAP)
     query = _rotate(qkv + heads * HEAD_DIM, is_query, dims, cos, sin, query_weight, query_eps, HEAD_DIM)
     key = _rotate(qkv + (num_heads + kv_head) * HEAD_DIM, is_dim, dims, cos, sin, key_weight, key_eps, HEAD_DIM)
     value = tl.load(qkv + (num_heads + NUM_KV_HEADS + kv_head) * HEAD_DIM + dims, is_dim)
-    table = block_tables + sequence * table_length
-    offset = cache_offset(table, tl.load(positions + row), kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)
     tl.store(queries + (row * num_heads + heads) * HEAD_DIM + dims, query, is_query)
     tl.store(key_cache + offset + dims, key, is_dim)
     tl.store(value_cache + offset + dims, value, is_dim)
