@@ -220,7 +220,7 @@ def _merge_kernel(
     peak, mass, total = _empty_softmax(1, PADDED_DIM)
     overlap.wait(OVERLAP)
     for first in range(_first_visible(position, WINDOW) // CHUNK, position // CHUNK + 1, MERGED_AT_ONCE):
-        chunks: tuple = ()
+        chunks = ()  # type: tuple
         for index in tl.static_range(MERGED_AT_ONCE):
             entry, is_chunk = head * num_chunks + first + index, first + index <= position // CHUNK
             chunk_peak = tl.load(chunk_stats + 2 * entry, is_chunk, NO_SCORE)
