@@ -80,7 +80,7 @@ def calls(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[str
     for task in tqdm(workload.from_bfcl(workload.CALL_SPLITS)[: options.requests], desc="Calling"):
         for side in sides:
             side.cache_tools(task)
-        rounds.append([side.answer(task, Sampling(200), tool_choice="required") for side in sides])
+        rounds.append([side.answer(task, Sampling(200)) for side in sides])
     # The paths round differently, and so may write replies of different lengths.
     return "Tool calls, after a request with the same tools", [
         {
