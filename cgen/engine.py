@@ -62,11 +62,12 @@ class Engine:
         self._defaults = checkpoint.sampling_defaults()
         self._stop_ids = checkpoint.stop_ids(tokenizer, self.dialect.stop_tokens)
         num_threads = self.limits.num_threads
-        runner = load_runner(checkpoint, device, quantize, self.limits)
+        in_force = self.limits if prefix_cache else self.limits.model_copy(update={"prefix_cache_tokens": 0})
+        runner = load_runner(checkpoint, device, quantize, in_force)
         self._vocabulary = Vocabulary(tokenizer, runner.vocabulary_size, sorted(self._stop_ids))
         self.max_context = self.limits.context_within(min(checkpoint.max_context, runner.num_blocks * BLOCK_SIZE))
         self.path = runner.route.path
-        if self.path == "stock":  # its caches can neither be shared nor cut back
+        if self.path == "stock":  # its caches cannot be cut back, and its runner keeps prefixes itself
             speculate = prefix_cache = False
         pool = BlockPool(runner.num_blocks, num_blocks_for(self.limits.prefix_cache_tokens) if prefix_cache else 0)
         scheduler = Scheduler(pool, runner.copy_block, runner.max_batch or self.limits.max_batch, runner.chunk)
@@ -168,15 +169,7 @@ class Engine:
         self.close()
 
     def _render(self, messages: Messages, tools: Tools, request: Request) -> Prompt:
-        return self._prompter.render(
-            messages,
-            prepare_tools(tools),
-            tool_choice=request.choice,
-            answer_schema=request.answer_schema,
-            reasoning_effort=request.reasoning_effort,
-            template_kwargs=request.chat_template_kwargs,
-            max_length=self.max_context * MAX_MEAN_TOKEN_LENGTH,
-        )
+        return request.render(self._prompter, messages, tools, self.max_context * MAX_MEAN_TOKEN_LENGTH)
 
     def _prepare(self, messages: Messages, tools: Tools, options: Mapping[str, Any]) -> Sequence:
         with self._worker.holding_place():

@@ -22,7 +22,6 @@ from cgen_grammars import (
     Turn,
     Vocabulary,
     catalog,
-    prepare_tools,
     stop_ids,
 )
 
@@ -89,14 +88,7 @@ class Guide:
         if unknown := [name for name in options if name not in OPTIONS]:
             raise RequestError(f"{unknown[0]}: the options are {', '.join(OPTIONS)}; give the others to generate")
         request = Request.parse(options, {})
-        prompt = self._prompter.render(
-            messages,
-            prepare_tools(tools),
-            tool_choice=request.choice,
-            answer_schema=request.answer_schema,
-            reasoning_effort=request.reasoning_effort,
-            template_kwargs=request.chat_template_kwargs,
-        )
+        prompt = request.render(self._prompter, messages, tools)
         return _Row(self.vocabulary, prompt, request.turn(prompt))
 
 

@@ -1,12 +1,12 @@
 """The options of one request, checked where they enter."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
-from cgen_grammars import Prompt, RequestError, Tool, Turn
+from cgen_grammars import Prompt, Prompter, RequestError, Tool, Turn, prepare_tools
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
@@ -77,6 +77,19 @@ class Request(BaseModel):
         raise RequestError(
             'response_format: use {"type": "text"}, {"type": "json_object"}, '
             '{"type": "json_schema", "json_schema": {"schema": {...}}} or a pydantic model'
+        )
+
+    def render(
+        self, prompter: Prompter, messages: Iterable[Any], tools: Iterable[Any] | None, max_length: int | None = None
+    ) -> Prompt:
+        return prompter.render(
+            messages,
+            prepare_tools(tools),
+            tool_choice=self.choice,
+            answer_schema=self.answer_schema,
+            reasoning_effort=self.reasoning_effort,
+            template_kwargs=self.chat_template_kwargs,
+            max_length=max_length,
         )
 
     def turn(self, prompt: Prompt) -> Turn:

@@ -10,12 +10,13 @@ from cgen.model.assemble import assemble
 from cgen.model.attention import Layer, PagedCache, token_bytes
 from cgen.model.budget import Budget
 from cgen.model.checkpoint import Progress
-from cgen.model.general import GeneralRunner, blaming
+from cgen.model.general import CHUNKS, GeneralRunner, blaming
 from cgen.model.linear import Linear
 from cgen.model.packed import PackedRunner
 from cgen.model.paths import needs_stock
-from cgen.model.probe import Footprint, probing
+from cgen.model.probe import probing
 from cgen.model.runner import COMPILING, Route, require_self_check
+from cgen.model.snapshots import Footprint, Snapshots
 from cgen.model.stock import Habits, StockRunner
 from cgen.model.survey import UnfitError
 from cgen.model.weights import Weights
@@ -23,6 +24,7 @@ from cgen.sequence import State
 from cgen_kernels.types import BLOCK_SIZE, Norm, Sublayer
 
 log = logging.getLogger(__name__)
+NUM_SNAPSHOTS = 2  # of the longest that the prefix cache keeps: its tools, and its latest turn
 
 
 def general_runner(weights: Weights, budget: Budget, route: Route) -> GeneralRunner:
@@ -58,8 +60,13 @@ def _stock(model: Any, weights: Weights, budget: Budget, habits: Habits, footpri
     if habits.feed == "all":
         log.warning("%s has no cache that gives right results, so each token rereads all.", weights.checkpoint.name)
     max_batch = max(1, min(budget.limits.max_batch, budget.cache_bytes // 2 // max(1, footprint.fixed)))
-    num_blocks = budget.count_blocks(BLOCK_SIZE * footprint.per_token, max_batch * footprint.fixed)
-    runner = StockRunner(model, weights.kernels, weights.device, habits, num_blocks, max_batch)
+    num_kept = budget.limits.prefix_cache_tokens if habits.feed == "several" else 0
+    kept_bytes = min(budget.cache_bytes // 4, NUM_SNAPSHOTS * footprint.of(num_kept))
+    if not num_kept or kept_bytes < footprint.of(CHUNKS[weights.device.type]):
+        kept_bytes = 0
+    num_blocks = budget.count_blocks(BLOCK_SIZE * footprint.per_token, max_batch * footprint.fixed + kept_bytes)
+    snapshots = Snapshots(footprint, kept_bytes)
+    runner = StockRunner(model, weights.kernels, weights.device, habits, num_blocks, max_batch, snapshots)
     with Progress(total=1, desc=COMPILING, bar_format="{desc}") as progress, torch.no_grad():
         progress.refresh()
         runner.advance(State(), [0, 0], 2)

@@ -16,6 +16,8 @@ from cgen.errors import ModelError
 from cgen.model.runner import Route, explaining_memory, stack_masks
 from cgen.sample import Draw, Outcome
 
+CHUNKS = {"cpu": 256, "cuda": 1024}
+
 
 @contextlib.contextmanager
 def blaming(what: str, kind: type[Exception]) -> Iterator[None]:
@@ -37,7 +39,7 @@ class GeneralRunner(ABC):
 
     def __init__(self, model: Any, kernels: ModuleType, device: torch.device) -> None:
         self.vocabulary_size: int = model.config.get_text_config().vocab_size
-        self.chunk, self.row_cost = (256, 0.1) if device.type == "cpu" else (1024, 0.01)  # as in `Runner`
+        self.chunk, self.row_cost = CHUNKS[device.type], 0.1 if device.type == "cpu" else 0.01  # as in `Runner`
         self._model, self._kernels, self._device = model, kernels, device
 
     @abstractmethod

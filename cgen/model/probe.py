@@ -11,7 +11,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,21 +24,15 @@ from cgen.model.general import blaming
 from cgen.model.linear import Linear
 from cgen.model.packed import PackedRunner
 from cgen.model.paths import has_softcap, rope_switch
+from cgen.model.snapshots import Footprint, Snapshots
 from cgen.model.stock import Feed, Habits, StockRunner
 from cgen.model.survey import SURVEY, UnfitError, agree, survey
 from cgen.sequence import State
 from cgen_kernels import reference
-from cgen_kernels.types import Matrix
+from cgen_kernels.types import Matrix, num_mask_words
 
 CUTS = (0, 6, 11, 12, 14)  # a prompt, several tokens on a filled cache, one, and several again
 RANK = 32  # of a stand-in
-
-
-class Footprint(NamedTuple):
-    """The bytes of one sequence's cache on the stock path."""
-
-    fixed: int
-    per_token: int
 
 
 class StandIn:
@@ -122,7 +116,7 @@ class Probe:
         runner = PackedRunner(
             self._model, cast(ModuleType, self._model.get_output_embeddings().kernels), self._device, cache
         )
-        mask = np.full(-(-runner.vocabulary_size // 32), 0x55555555, np.int32)
+        mask = np.full(num_mask_words(runner.vocabulary_size), 0x55555555, np.int32)
         for start, end in itertools.pairwise(CUTS):
             count = end - start
             batch = Batch(
@@ -137,7 +131,8 @@ class Probe:
 
     def _compare_stock(self, feed: Feed) -> tuple[Habits, Footprint]:
         habits = Habits(feed, rope_switch(self._config))
-        runner, states, sizes = StockRunner(self._model, reference, self._device, habits, 0, 0), (State(), State()), []
+        runner = StockRunner(self._model, reference, self._device, habits, 0, 0, Snapshots(Footprint(0, 1), 0))
+        states, sizes = (State(), State()), []
         for end in CUTS[1:]:
             for index, state in enumerate(states):  # in turns, since some models keep state in their modules
                 logits = runner.advance(state, self._tokens[index, :end].tolist(), end)

@@ -13,7 +13,8 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from cgen.batch import Batch
 from cgen.model.general import GeneralRunner
-from cgen.sequence import State
+from cgen.model.snapshots import Snapshots
+from cgen.sequence import Sequence, State
 
 MAX_FIRST_PASS = 2048  # tokens of a prompt that are read at once, where later ones must go singly
 Feed = Literal["several", "one", "all"]  # the tokens that may follow a filled cache; with "all", none is kept
@@ -36,17 +37,25 @@ class StockRunner(GeneralRunner):
     """Its blocks hold nothing. The scheduler counts them, which bounds the tokens in all the sequences' caches."""
 
     def __init__(
-        self, model: Any, kernels: ModuleType, device: torch.device, habits: Habits, num_blocks: int, max_batch: int
+        self,
+        model: Any,
+        kernels: ModuleType,
+        device: torch.device,
+        habits: Habits,
+        num_blocks: int,
+        max_batch: int,
+        snapshots: Snapshots,
     ) -> None:
         super().__init__(model, kernels, device)
         self.habits, self.num_blocks, self.max_batch = habits, num_blocks, max_batch
+        self._snapshots = snapshots
         self._cache_keyword = cache_keyword(model)
         self._keywords = set(inspect.signature(model.forward).parameters)
 
     def logits(self, batch: Batch, masks: np.ndarray | None) -> Tensor:
         rows = [torch.empty(0, self.vocabulary_size, dtype=torch.float32, device=self._device)]
         for sequence, end in zip(batch.sequences, batch.query_starts[1:], strict=True):
-            logits = self.advance(sequence.state, sequence.tokens, int(batch.positions[end - 1]) + 1)
+            logits = self._resume(sequence, int(batch.positions[end - 1]) + 1)
             if end - 1 in batch.logit_rows:  # without drafts, no other row is a choice
                 assert logits is not None
                 rows.append(logits)
@@ -55,7 +64,7 @@ class StockRunner(GeneralRunner):
     def copy_block(self, source: int, target: int) -> None:
         raise AssertionError("sequences share no blocks on this runner")
 
-    def advance(self, state: State, tokens: list[int], end: int) -> Tensor | None:
+    def advance(self, state: State, tokens: list[int], end: int, num_prompt: int = 0) -> Tensor | None:
         """Bring `state` towards `tokens[:end]`. Gives the last token's logits once `end` is the end of `tokens`."""
         feed, switch, chunk = self.habits.feed, self.habits.rope_switch, self.chunk
         if feed == "all":
@@ -68,11 +77,24 @@ class StockRunner(GeneralRunner):
         if end < len(tokens):  # a cut changes the rounding, so its place must not depend on other sequences
             end -= end % chunk
         logits, step = None, chunk if feed == "several" else 1
-        if not state.num_tokens and end >= num_first:
-            logits = self._extend(state, tokens[:num_first])
-        while 0 < (start := state.num_tokens) < end:
-            logits = self._extend(state, tokens[start : min(end, start - start % step + step)])
+        while (start := state.num_tokens) < end and (start or end >= num_first):
+            stop = min(end, start - start % step + step) if start else num_first
+            logits = self._extend(state, tokens[start:stop])
+            if stop < num_prompt and stop % chunk == 0:
+                self._snapshots.offer(state.cache, tokens[:num_prompt], stop, chunk)
         return logits
+
+    def _resume(self, sequence: Sequence, end: int) -> Tensor | None:
+        """`advance`, from the longest snapshot. Passes that end within it have nothing to do."""
+        state, tokens, switch = sequence.state, sequence.tokens, self.habits.rope_switch
+        prefix = () if state.num_tokens else self._snapshots.longest(tokens)
+        if prefix and not (switch and len(prefix) <= switch < len(tokens)):
+            if end <= len(prefix):
+                return None
+            state.cache, state.num_tokens = self._snapshots.restore(prefix), len(prefix)
+            if not sequence.num_passes:
+                sequence.num_reused = len(prefix)
+        return self.advance(state, tokens, end, sequence.num_prompt)
 
     def _extend(self, state: State, tokens: list[int]) -> Tensor:
         assert self._cache_keyword

@@ -13,6 +13,11 @@ BLOCK_SIZE = 32  # tokens in one block of the KV cache
 GROUP_SIZE = 128  # inputs that share a scale where weights are quantized in blocks
 
 
+def num_mask_words(num_tokens: int) -> int:
+    """Token t is bit `t % 32` of the int32 word `t // 32`."""
+    return -(-num_tokens // 32)
+
+
 @dataclass(frozen=True)
 class Matrix:
     """The weights of a linear layer, laid out by one backend's `pack` for that backend alone."""

@@ -15,9 +15,11 @@ import cgen
 import cgen.model.stock
 import families
 from cgen.check import check
+from cgen.model.general import CHUNKS
 from tiny import FAN, ask, assert_valid, tool
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CHUNK = CHUNKS[DEVICE]
 FUSED = {"llama", "mistral"}
 PACKED = {"gemma3", "gemma3_text", "gemma4_text", "phi3", "granite", "gpt2", "mistral3"}
 PACKED |= {"qwen3_moe", "mixtral", "glm4_moe", "deepseek_v3", "minimax_m2"}
@@ -138,7 +140,18 @@ def test_calls_are_valid_in_fp8_on_each_path(name, path, save):
     for reply in replies:
         assert reply.tool_calls
         assert_valid(reply, [FAN])
-    assert bool(replies[-1].usage.cached_tokens) == (path != "stock")
+    assert replies[-1].usage.cached_tokens
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_text", "gemma2"])
+def test_the_stock_path_reuses_prefixes_and_changes_no_probability(name, save):
+    folder, shared = save(name, max_position_embeddings=4096), "a" * (CHUNK + 20)
+    questions = [shared + "b" * CHUNK, shared + "c" * CHUNK, shared + "d", shared + "b" * (CHUNK + 9), shared + "d"]
+    with load(folder, quantize=True) as engine, load(folder, quantize=True, prefix_cache=False) as plain:
+        replies, expected = ([each.generate(**request(text, 3)) for text in questions] for each in (engine, plain))
+    assert [reply.logprobs for reply in replies] == [reply.logprobs for reply in expected]
+    assert [reply.usage.cached_tokens for reply in replies] == [0, 0, CHUNK, 2 * CHUNK, CHUNK]
+    assert not any(reply.usage.cached_tokens for reply in expected)
 
 
 def test_a_batch_changes_no_probability_on_the_stock_path(save):
