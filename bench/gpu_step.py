@@ -58,7 +58,7 @@ def replay(runner: Runner, vocabulary: Vocabulary, replies: list[dict[str, Any]]
 
     def next_mask() -> np.ndarray:
         nonlocal num_walked
-        mask = np.empty(-(-vocabulary.size // 32), np.int32)
+        mask = np.empty(vocabulary.num_mask_words, np.int32)
         constraint.fill_mask(mask)
         step = call[num_walked : num_walked + 1]
         constraint.advance(step)

@@ -53,7 +53,7 @@ def tool_sets(pool: list[Example], size: int, num_sets: int) -> Iterator[list[Ex
 def measure(vocabulary: Vocabulary, dialect: Dialect, sets: Iterator[list[Example]], clock: Clock) -> dict[str, str]:
     """Every call is replayed on a fresh Constraint, as a request would be, with a mask wherever nothing is forced."""
     tokenizer = vocabulary.mask_tokenizer(dialect.texts)
-    mask = np.zeros((vocabulary.size + 31) // 32, np.int32)
+    mask = np.zeros(vocabulary.num_mask_words, np.int32)
     first_masks, masks, feeds = [], [], []
     num_tokens = 0
     for chosen in sets:

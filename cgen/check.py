@@ -8,11 +8,11 @@ import torch
 from cgen.model import memory, scheme
 from cgen.model.checkpoint import Checkpoint
 from cgen.model.fused import head_dim
-from cgen.model.load import find_device
+from cgen.model.load import find_device, find_kernels
 from cgen.model.paths import foresee
 from cgen.model.runner import Path
 from cgen_grammars import Constraint, Prompter, Tool, Turn, Vocabulary, catalog, unmasked_keywords
-from cgen_kernels import ops, reference
+from cgen_kernels import reference
 
 STATE_LAYERS = ("linear_attention", "mamba", "conv", "mlp", "moe")  # these keep no keys
 
@@ -27,7 +27,7 @@ def check(model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None) 
     path, reason = foresee(checkpoint, checkpoint.max_context)
     yield f"Path:     {path}: {reason}{'; a probe at load has the last word' * (path == 'packed')}"
     yield f"FP8:      {scheme.describe(checkpoint)}"
-    kernels = ops.backend(device)
+    kernels = find_kernels(device)
     name = (
         "plain torch (slow)" if kernels is reference else f"numba, {kernels.NAME}" if device.type == "cpu" else "Triton"
     )

@@ -1,12 +1,12 @@
 """A finished sequence as callers see it."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 from cgen.sequence import Origin, Pick, Sequence
 from cgen.transcript import CallEvent
-from cgen_grammars import ToolCall, Vocabulary
+from cgen_grammars import Parsed, ToolCall, Vocabulary
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,7 @@ class Reply:
     @property
     def message(self) -> dict[str, Any]:
         """The assistant message, ready to append to the conversation."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.content}
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
-        if self.tool_calls:
-            message["tool_calls"] = [asdict(call) for call in self.tool_calls]
-        return message
+        return Parsed(self.content, self.reasoning, self.tool_calls, []).message
 
     @classmethod
     def of(cls, sequence: Sequence) -> Self:

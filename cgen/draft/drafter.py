@@ -112,7 +112,7 @@ class Drafter:
     def _fill_mask(self, sequence: Sequence) -> None:
         assert sequence.constraint
         if sequence.choices[-1].mask is None:
-            mask = np.empty(-(-self._vocabulary.size // 32), np.int32)
+            mask = np.empty(self._vocabulary.num_mask_words, np.int32)
             sequence.constraint.fill_mask(mask)
             sequence.choices[-1] = sequence.choices[-1]._replace(mask=mask)
 

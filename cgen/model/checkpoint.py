@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
 from cgen.errors import ModelError
+from cgen_grammars import stop_ids
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -104,16 +105,9 @@ class Checkpoint:
 
     def stop_ids(self, tokenizer: Any, markers: Iterable[str]) -> frozenset[int]:
         """Every token that any of the model's files says ends a turn, and those of the dialect's `markers` it has."""
-        named = [
-            self._generation.get("eos_token_id"),
-            getattr(self.config, "eos_token_id", None),
-            getattr(self.outer_config, "eos_token_id", None),
-            tokenizer.eos_token_id,
-        ]
-        named += map(tokenizer.get_added_vocab().get, markers)
-        ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
-        size = min(len(tokenizer), self.config.vocab_size)
-        if not (stops := frozenset(token for token in ids if token is not None and token < size)):
+        settings = [getattr(config, "eos_token_id", None) for config in (self.config, self.outer_config)]
+        named = stop_ids(tokenizer, markers, self._generation.get("eos_token_id"), *settings)
+        if not (stops := frozenset(token for token in named if token < self.config.vocab_size)):
             raise ModelError(f"{self.name}: no stop token; set eos_token_id in generation_config.json")
         return stops
 

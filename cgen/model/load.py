@@ -19,7 +19,7 @@ from cgen.model.runner import COMPILING, AnyRunner, Path, Route, Runner, require
 from cgen.model.scheme import stored_scheme
 from cgen.model.weights import Weights
 from cgen_kernels import ops
-from cgen_kernels.types import BLOCK_SIZE
+from cgen_kernels.types import BLOCK_SIZE, num_mask_words
 
 
 def find_device(name: str) -> torch.device:
@@ -31,16 +31,25 @@ def find_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def find_kernels(device: torch.device) -> ModuleType:
+    try:
+        kernels = ops.backend(device)
+    except RuntimeError as error:
+        if "cannot cache function" not in str(error):  # numba has no type for this
+            raise
+        raise ModelError("no place for the compiled kernels; set NUMBA_CACHE_DIR to a writable folder") from error
+    if hasattr(kernels, "refusal") and (refusal := kernels.refusal(device)):
+        raise ModelError(f"device: {refusal}")
+    return kernels
+
+
 def load_runner(
     checkpoint: Checkpoint, device_name: str, quantize: bool, limits: Limits, fastest: Path = "fused"
 ) -> AnyRunner:
     """A runner on the first path, from `fastest` on, that is right for the model."""
     device = find_device(device_name)
     budget = Budget(checkpoint, device, quantize or stored_scheme(checkpoint) is not None, limits)
-    kernels = ops.backend(device)
-    is_triton = hasattr(kernels, "sample")
-    if is_triton and (refusal := kernels.refusal(device)):
-        raise ModelError(f"device: {refusal}")
+    kernels = find_kernels(device)
     try:
         misfit = fused.misfit(checkpoint) if fastest == "fused" else "the fused path was not asked for"
         num_blocks = 0 if misfit else budget.count_blocks(memory.block_bytes(checkpoint, budget.is_fp8))
@@ -54,7 +63,7 @@ def load_runner(
             decoder, config = fused.read_decoder(weights), checkpoint.config
             shape = config.num_hidden_layers, config.num_key_value_heads, fused.head_dim(config)
             cache = kernels.new_cache(num_blocks, *shape, budget.cache_dtype, device)
-            if is_triton:
+            if hasattr(kernels, "sample"):
                 return padded_runner(decoder, kernels, cache, limits.max_batch, budget.max_context)
             runner = Runner(decoder, kernels, cache)
         if runner.route.path != "stock":
@@ -77,7 +86,7 @@ def padded_runner(decoder: Decoder, kernels: ModuleType, cache: Tensor, max_batc
 
 def _warm_up(runner: AnyRunner, num_threads: int) -> None:
     """Compile the kernels or load them from disk, and measure what a row of a draft costs on this machine."""
-    mask = np.full(-(-runner.vocabulary_size // 32), -1, np.int32)
+    mask = np.full(num_mask_words(runner.vocabulary_size), -1, np.int32)
 
     def seconds(num_rows: int) -> float:
         rows, first = np.arange(num_rows, dtype=np.int32), np.zeros(1, np.int32)

@@ -15,6 +15,7 @@ from cgen.model.runner import COMPILING, Runner, explaining_memory
 from cgen.sample import Draw, Outcome
 from cgen_kernels.cuda.graphs import Graphs, Inputs, send
 from cgen_kernels.cuda.sample import NUM_SETTINGS, encode_settings
+from cgen_kernels.types import num_mask_words
 
 ROW_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 768, 1024)  # a longer pass is enough work to hide its launches
 CONTEXTS = (2048, 16384)  # and the longest; attention starts a program for each chunk that a table could hold
@@ -41,7 +42,7 @@ class PaddedRunner(Runner):
         graphs, most = Graphs(cache.device), CHOICE_COUNTS[-1]
         self._hidden = torch.zeros(most, decoder.head.num_inputs, dtype=torch.float32, device=cache.device)
         # Each row is a mask and then the settings of its draw, so that one copy brings both.
-        num_words = -(-self.vocabulary_size // 32)
+        num_words = num_mask_words(self.vocabulary_size)
         self._choices = torch.zeros(most, num_words + NUM_SETTINGS, dtype=torch.int32, device=cache.device)
         self._inputs = {size: Inputs(self._arrays(Batch.blank(size)), cache.device) for size in sizes}
         # Between them these sizes launch every variant of every kernel, so a longer pass compiles nothing.

@@ -46,7 +46,7 @@ def roles(model: Any) -> dict[str, Role]:
         weight = module._parameters.get("weight")
         if _are_experts(module):
             found[name] = Role.EXPERTS
-        elif weight is None or weight.ndim != 2:
+        elif weight is None or weight.ndim != 2 or found.get(name.rpartition(".")[0]) is Role.EXPERTS:
             continue
         elif isinstance(module, nn.Embedding):
             found[name] = Role.TABLE

@@ -50,20 +50,15 @@ class Weights:
         """Whether these stored layers make one matrix without loss: they must round their inputs alike."""
         return len({self._rounding(name) for name in names}) <= 1
 
-    def linear(
-        self, channels: dict[str, int], num_inputs: int, *, gated: bool = False, quantize: bool = True
-    ) -> Matrix:
-        """The named layers, each with its number of channels, stacked into one matrix.
-
-        Without `quantize`, layers that are stored as floats stay so.
-        """
+    def linear(self, channels: dict[str, int], num_inputs: int, *, gated: bool = False) -> Matrix:
+        """The named layers, each with its number of channels, stacked into one matrix."""
         if not self.can_stack(channels):
             raise self._error(f"unsupported quantization: {', '.join(channels)} are not all quantized alike")
         input_scale = self._input_scales(next(iter(channels)))[0]
         weights, scales = [], []
         for name, count in channels.items():
             stored = self.read(f"{name}.weight", (count, num_inputs)), self._scale(name)
-            weight, scale = self._convert(name, *stored, input_scale, quantize and name != HEAD)
+            weight, scale = self._convert(name, *stored, input_scale, name != HEAD)
             weights.append(weight)
             scales += [] if scale is None else [scale]
         bias = None

@@ -5,15 +5,22 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import huggingface_hub
+import numba
 import pytest
+import torch
 from huggingface_hub import constants
 
 import families
 from bench.gpu_model import tokenizer
 from cgen.errors import ModelError
 from cgen.model.checkpoint import Checkpoint
+from cgen.model.load import find_kernels
+from cgen_kernels import ops
+from cgen_kernels.cpu import target
+from cgen_kernels.cpu.quantize import inverse_rms
 
 COMMIT = "0123456789" * 4
 MODEL = "someone/tiny"
@@ -136,3 +143,10 @@ def test_a_warm_cache_that_cannot_be_written_works(hub, folder, monkeypatch):
     for function in ("os.makedirs", "os.mkdir"):  # permissions would not stop root
         monkeypatch.setattr(function, refuse)
     assert read() == read(folder)
+
+
+def test_a_home_with_no_place_for_the_compiled_kernels_says_what_to_set(monkeypatch):
+    monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", Mock(side_effect=PermissionError))
+    monkeypatch.setattr(ops, "backend", lambda device: target.kernel(inverse_rms.py_func))
+    with pytest.raises(ModelError, match="NUMBA_CACHE_DIR"):
+        find_kernels(torch.device("cpu"))
