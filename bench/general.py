@@ -49,15 +49,15 @@ def load(options: argparse.Namespace, model: str, path: Path, **settings: Any) -
     return side
 
 
-def decoding_ms(options: argparse.Namespace, sides: Sequence[Cgen]) -> list[float]:
-    """The sides take turns, so that a busy moment costs them alike."""
+def decoding_ms(options: argparse.Namespace, sides: Sequence[Cgen]) -> list[list[float]]:
+    """For each round and side. The sides take turns, so that a busy moment costs them alike."""
     no_stop = dict.fromkeys(Prompts(sides[0].engine).stop_ids, -100)
     tasks = [chat(PROSE[number % len(PROSE)]) for number in range(options.rounds)]
     rounds = [
         [decoding_rate(side.answer(task, Sampling(options.output_tokens), logit_bias=no_stop)) for side in sides]
         for task in tqdm(tasks, desc="Decoding")
     ]
-    return [1000 / median(rates) for rates in zip(*rounds, strict=True)]
+    return [[1000 / rate for rate in rates] for rates in rounds]
 
 
 def each_path(options: argparse.Namespace, stack: contextlib.ExitStack, speculate: bool) -> list[Cgen]:
@@ -68,11 +68,15 @@ def each_path(options: argparse.Namespace, stack: contextlib.ExitStack, speculat
 
 
 def decode(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[str, Table]:
-    times = decoding_ms(options, each_path(options, stack, speculate=False))
-    return "Plain decoding", [
-        {"Path": path, "ms a token": round(time, 2), "Speed, % of fused": round(100 * times[0] / time)}
-        for path, time in zip(PATHS, times, strict=True)
-    ]
+    rounds, rows = decoding_ms(options, each_path(options, stack, speculate=False)), []
+    for index, path in enumerate(PATHS):
+        times, shares = [each[index] for each in rounds], [100 * each[0] / each[index] for each in rounds]
+        rows.append({"Path": path, "ms a token": _spread(times), "Speed, % of fused": _spread(shares)})
+    return "Plain decoding: the median of the rounds, and their range", rows
+
+
+def _spread(values: list[float]) -> str:
+    return f"{median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
 
 
 def calls(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[str, Table]:
@@ -106,7 +110,7 @@ def mixture(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[s
         config.num_experts_per_tok, config.dtype = count, torch.bfloat16
         config.save_pretrained(folder)
         with (side := load(options, folder, "packed", speculate=False)).engine:
-            (time,) = decoding_ms(options, [side])
+            time = median(time for (time,) in decoding_ms(options, [side]))
         megabytes = count * NUM_LAYERS * 3 * width**2 / 1e6
         rows.append({"Experts used": count, "Their weights, MB": round(megabytes, 1), "ms a token": round(time, 2)})
     return f"A random Qwen3-MoE with {NUM_EXPERTS} experts in each of {NUM_LAYERS} layers", rows
