@@ -4,18 +4,18 @@ import argparse
 import contextlib
 import functools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any, get_args
 from unittest import mock
 
 import torch
-from tqdm import tqdm
+from tqdm import tqdm, trange
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import cgen
 from bench import command, tables, workload
-from bench.sides import Cgen, Prompts, Sampling, warm_up
+from bench.sides import Answer, Cgen, Prompts, Sampling, warm_up
 from bench.speed import PROSE, chat, decoding_rate
 from cgen.model import Checkpoint, load_runner
 from cgen.model.runner import Path
@@ -30,8 +30,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add, positive = parser.add_argument, command.positive
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     add("--device", default="cpu")
-    add("--rounds", type=positive, default=5, help="of decoding (default 5)")
-    add("--output-tokens", type=positive, default=48, help="in a round of decoding (default 48)")
+    add("--rounds", type=positive, default=3, help="of decoding (default 3)")
+    add("--output-tokens", type=positive, default=24, help="in a decoded reply (default 24)")
     add("--requests", type=positive, default=12, help="tool calls, from BFCL (default 12)")
     add("--expert-width", type=positive, default=1024, help="an expert is three squares of this side (default 1024)")
     options = parser.parse_args(arguments)
@@ -40,35 +40,29 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def load(options: argparse.Namespace, model: str, path: Path, **settings: Any) -> Cgen:
+@contextlib.contextmanager
+def loaded(options: argparse.Namespace, model: str, path: Path, speculate: bool) -> Iterator[Cgen]:
+    """Keep to one at a time: with more OpenMP threads than cores, they sleep between kernels."""
+    settings = {"device": options.device, "threads": options.threads, "max_batch": 1, "max_context": 2048}
     with mock.patch("cgen.engine.load_runner", functools.partial(load_runner, fastest=path)):
-        engine = cgen.Engine(model, device=options.device, threads=options.threads, max_batch=1, **settings)
-    if engine.path != path:
-        raise command.BenchError(f"{model} does not run on the {path} path")
-    warm_up(side := Cgen(engine))
-    return side
+        engine = cgen.Engine(model, speculate=speculate, **settings)
+    with engine:
+        if engine.path != path:
+            raise command.BenchError(f"{model} does not run on the {path} path")
+        warm_up(side := Cgen(engine))
+        yield side
 
 
-def decoding_ms(options: argparse.Namespace, sides: Sequence[Cgen]) -> list[list[float]]:
-    """For each round and side. The sides take turns, so that a busy moment costs them alike."""
-    no_stop = dict.fromkeys(Prompts(sides[0].engine).stop_ids, -100)
-    tasks = [chat(PROSE[number % len(PROSE)]) for number in range(options.rounds)]
-    rounds = [
-        [decoding_rate(side.answer(task, Sampling(options.output_tokens), logit_bias=no_stop)) for side in sides]
-        for task in tqdm(tasks, desc="Decoding")
-    ]
-    return [[1000 / rate for rate in rates] for rates in rounds]
+def decoding_ms(options: argparse.Namespace, model: str, path: Path) -> float:
+    """The fastest of some replies, since the machine's memory is slower for seconds at a time."""
+    with loaded(options, model, path, speculate=False) as side:
+        no_stop, sampling = dict.fromkeys(Prompts(side.engine).stop_ids, -100), Sampling(options.output_tokens)
+        return 1000 / max(decoding_rate(side.answer(chat(text), sampling, logit_bias=no_stop)) for text in PROSE)
 
 
-def each_path(options: argparse.Namespace, stack: contextlib.ExitStack, speculate: bool) -> list[Cgen]:
-    sides = [load(options, options.model, path, speculate=speculate, max_context=2048) for path in PATHS]
-    for side in sides:
-        stack.enter_context(side.engine)
-    return sides
-
-
-def decode(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[str, Table]:
-    rounds, rows = decoding_ms(options, each_path(options, stack, speculate=False)), []
+def decode(options: argparse.Namespace) -> tuple[str, Table]:
+    rounds = [[decoding_ms(options, options.model, path) for path in PATHS] for _ in trange(options.rounds)]
+    rows = []
     for index, path in enumerate(PATHS):
         times, shares = [each[index] for each in rounds], [100 * each[0] / each[index] for each in rounds]
         rows.append({"Path": path, "ms a token": _spread(times), "Speed, % of fused": _spread(shares)})
@@ -79,12 +73,15 @@ def _spread(values: list[float]) -> str:
     return f"{median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
 
 
-def calls(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[str, Table]:
-    sides, rounds = each_path(options, stack, speculate=True), []
-    for task in tqdm(workload.from_bfcl(workload.CALL_SPLITS)[: options.requests], desc="Calling"):
-        for side in sides:
+def answers(options: argparse.Namespace, path: Path) -> Iterator[Answer]:
+    with loaded(options, options.model, path, speculate=True) as side:
+        for task in tqdm(workload.from_bfcl(workload.CALL_SPLITS)[: options.requests], desc=path):
             side.cache_tools(task)
-        rounds.append([side.answer(task, Sampling(200)) for side in sides])
+            yield side.answer(task, Sampling(200))
+
+
+def calls(options: argparse.Namespace) -> tuple[str, Table]:
+    rounds = list(zip(*[list(answers(options, path)) for path in PATHS], strict=True))
     # The paths round differently, and so may write replies of different lengths.
     return "Tool calls, after a request with the same tools", [
         {
@@ -97,9 +94,13 @@ def calls(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[str
     ]
 
 
-def mixture(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[str, Table]:
-    folder, width = stack.enter_context(tempfile.TemporaryDirectory()), options.expert_width
-    tokenizer = Checkpoint(options.model).load_tokenizer()
+def mixture(options: argparse.Namespace) -> tuple[str, Table]:
+    with tempfile.TemporaryDirectory() as folder:
+        return _mixture(options, folder)
+
+
+def _mixture(options: argparse.Namespace, folder: str) -> tuple[str, Table]:
+    tokenizer, width = Checkpoint(options.model).load_tokenizer(), options.expert_width
     sizes = {"hidden_size": width, "moe_intermediate_size": width, "num_hidden_layers": NUM_LAYERS, "head_dim": 64}
     sizes |= {"num_experts": NUM_EXPERTS, "num_attention_heads": 8, "vocab_size": len(tokenizer)}
     config = AutoConfig.for_model("qwen3_moe", **sizes, eos_token_id=tokenizer.eos_token_id)
@@ -109,8 +110,7 @@ def mixture(options: argparse.Namespace, stack: contextlib.ExitStack) -> tuple[s
     for count in EXPERTS_USED:
         config.num_experts_per_tok, config.dtype = count, torch.bfloat16
         config.save_pretrained(folder)
-        with (side := load(options, folder, "packed", speculate=False)).engine:
-            time = median(time for (time,) in decoding_ms(options, [side]))
+        time = decoding_ms(options, folder, "packed")
         megabytes = count * NUM_LAYERS * 3 * width**2 / 1e6
         rows.append({"Experts used": count, "Their weights, MB": round(megabytes, 1), "ms a token": round(time, 2)})
     return f"A random Qwen3-MoE with {NUM_EXPERTS} experts in each of {NUM_LAYERS} layers", rows
@@ -124,8 +124,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     setting = command.setting(options) | {"device": options.device}
     results: dict[str, Table] = {}
     for part in options.parts:
-        with command.plain_errors(), contextlib.ExitStack() as stack:
-            title, results[title] = PARTS[part](options, stack)
+        with command.plain_errors():
+            title, results[title] = PARTS[part](options)
         markdown = f"{command.caption(setting)}, device: {options.device}.\n\n"
         markdown += "".join(tables.table(*entry) for entry in results.items())
         tables.save(options.out, "general", {"setting": setting, "tables": results}, markdown)

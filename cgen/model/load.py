@@ -15,7 +15,7 @@ from cgen.model import fused, memory
 from cgen.model.budget import Budget
 from cgen.model.checkpoint import Checkpoint, Progress
 from cgen.model.fused import Decoder
-from cgen.model.runner import COMPILING, AnyRunner, Path, Route, Runner, require_self_check
+from cgen.model.runner import COMPILING, FUSED, AnyRunner, Path, Route, Runner, require_self_check
 from cgen.model.scheme import stored_scheme
 from cgen.model.weights import Weights
 from cgen_kernels import ops
@@ -28,7 +28,8 @@ def find_device(name: str) -> torch.device:
     devices = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
     if str(name) not in devices:
         raise ModelError(f"device: {name!r} is not available here; use one of auto, {', '.join(devices)}")
-    return torch.device(name)
+    # Other threads have their own current card, so name it.
+    return torch.device("cuda", torch.cuda.current_device()) if str(name) == "cuda" else torch.device(name)
 
 
 def find_kernels(device: torch.device) -> ModuleType:
@@ -54,25 +55,36 @@ def load_runner(
         misfit = fused.misfit(checkpoint) if fastest == "fused" else "the fused path was not asked for"
         num_blocks = 0 if misfit else budget.count_blocks(memory.block_bytes(checkpoint, budget.is_fp8))
         weights = Weights(checkpoint, kernels, device, quantize)
-        runner: AnyRunner
-        if misfit := misfit or fused.stored_misfit(weights):
-            from cgen.model.build import general_runner  # transformers' models take a while to import
-
-            runner = general_runner(weights, budget, Route("stock" if fastest == "stock" else "packed", misfit))
-        else:
-            decoder, config = fused.read_decoder(weights), checkpoint.config
-            shape = config.num_hidden_layers, config.num_key_value_heads, fused.head_dim(config)
-            cache = kernels.new_cache(num_blocks, *shape, budget.cache_dtype, device)
-            if hasattr(kernels, "sample"):
-                return padded_runner(decoder, kernels, cache, limits.max_batch, budget.max_context)
-            runner = Runner(decoder, kernels, cache)
-        if runner.route.path != "stock":
-            with ThreadPoolExecutor(1) as thread:  # the number of threads is a setting of the thread that asks for it
-                thread.submit(_warm_up, runner, limits.num_threads).result()
+        reason = misfit or fused.stored_misfit(weights)
+        route = Route("stock" if fastest == "stock" else "packed", reason) if reason else FUSED
+        # A thread keeps its OpenMP team until it ends, and a second team makes the loop's sleep between kernels.
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(_build, weights, budget, route, num_blocks).result()
+            finally:
+                weights.close()  # so that Ctrl-C need not wait for the rest
     except (MemoryError, OSError, torch.OutOfMemoryError) as error:
         raise ModelError(
             f"{checkpoint.name}: out of memory on {device} ({error}); free some, or lower kv_memory"
         ) from error
+
+
+def _build(weights: Weights, budget: Budget, route: Route, num_blocks: int) -> AnyRunner:
+    """`num_blocks` is for the fused path, whose cache the config alone describes."""
+    runner: AnyRunner
+    if route == FUSED:
+        decoder, config, kernels = fused.read_decoder(weights), weights.checkpoint.config, weights.kernels
+        shape = config.num_hidden_layers, config.num_key_value_heads, fused.head_dim(config)
+        cache = kernels.new_cache(num_blocks, *shape, budget.cache_dtype, weights.device)
+        if hasattr(kernels, "sample"):
+            return padded_runner(decoder, kernels, cache, budget.limits.max_batch, budget.max_context)
+        runner = Runner(decoder, kernels, cache)
+    else:
+        from cgen.model.build import general_runner  # transformers' models take a while to import
+
+        runner = general_runner(weights, budget, route)
+    if runner.route.path != "stock":
+        _warm_up(runner, budget.limits.num_threads)
     return runner
 
 

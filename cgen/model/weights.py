@@ -27,9 +27,16 @@ class Weights:
         self._kinds = stored_scheme(checkpoint) or ()
         self._quantize = quantize and not self._kinds
         self._unread = {name for name in checkpoint.tensors if not (self._kinds and name.endswith(_CACHE_SCALES))}
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Make any further read fail, in any thread."""
+        self._is_closed = True
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """Any tensor as it is stored, on the device. It then counts as read."""
+        if self._is_closed:
+            raise self._error("the load was interrupted")
         tensor = self.checkpoint.read(name, shape)
         self._unread.discard(name)
         return tensor.to(self.device)

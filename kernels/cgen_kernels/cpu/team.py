@@ -24,11 +24,13 @@ _AHEAD_BYTES = 1 << 18
 _SPINS = 4096
 # numba's fallback thread pool aborts the process when two threads use it at once.
 _LAUNCH = threading.Lock()
+_team = threading.local()  # asking numba for the size takes two locks
 
 
 def use_threads(count: int) -> None:
     """Set the size of the team for kernels that the calling thread launches."""
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    _team.size = min(count, numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(_team.size)
 
 
 def launch(kernel: Any, num_phases: int, *arguments: Any) -> None:
@@ -36,7 +38,7 @@ def launch(kernel: Any, num_phases: int, *arguments: Any) -> None:
 
     For each phase, `progress` counts the tasks taken from each thread's stretch, and then all that are done.
     """
-    num_threads = numba.get_num_threads()
+    num_threads = getattr(_team, "size", 0) or numba.get_num_threads()
     with _LAUNCH:
         kernel(num_threads, np.zeros(num_phases * (num_threads + 1) * _LINE, np.int64), *arguments)
 
