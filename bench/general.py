@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import cgen
 from bench import command, tables, workload
-from bench.sides import Answer, Cgen, Prompts, Sampling, warm_up
+from bench.sides import Cgen, Outcome, Prompts, Sampling, warm_up
 from bench.speed import PROSE, chat, decoding_rate
 from cgen.model import Checkpoint, load_runner
 from cgen.model.runner import Path
@@ -73,7 +73,7 @@ def _spread(values: list[float]) -> str:
     return f"{median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
 
 
-def answers(options: argparse.Namespace, path: Path) -> Iterator[Answer]:
+def answers(options: argparse.Namespace, path: Path) -> Iterator[Outcome]:
     with loaded(options, options.model, path, speculate=True) as side:
         for task in tqdm(workload.from_bfcl(workload.CALL_SPLITS)[: options.requests], desc=path):
             side.cache_tools(task)

@@ -1,4 +1,5 @@
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -15,8 +16,8 @@ class Size(NamedTuple):
     max_query_length: int  # the most rows of one sequence
     table_length: int
 
-    def holds(self, other: "Size") -> bool:
-        return all(map(operator.ge, self, other))
+    def first_fit(self, sizes: Iterable["Size"]) -> "Size | None":
+        return next((size for size in sizes if all(map(operator.ge, size, self))), None)
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Batch:
         """Zeros, which also pad a batch: a sequence that ends at row 0 has no rows, so it touches no cache."""
         rows, starts = np.zeros(size.num_rows, np.int32), np.zeros(size.num_sequences + 1, np.int32)
         return cls(rows, rows, starts, np.zeros((size.num_sequences, size.table_length), np.int32), rows)
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [self.tokens, self.logit_rows, self.positions, self.query_starts, self.block_tables]
 
     @property
     def size(self) -> Size:

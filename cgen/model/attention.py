@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface
 
-from cgen.batch import Batch
 from cgen_kernels.types import Attention, Rows
 
 PAGED = "cgen"  # transformers builds no masks for an implementation that has no mask function
@@ -47,15 +46,11 @@ class PagedCache:
             for index, (layer, shape) in enumerate(zip(layers, shapes, strict=True))
         ]
 
-    def begin(self, batch: Batch) -> "Pass":
-        positions, starts, tables = [
-            torch.from_numpy(array).to(self._device)
-            for array in (batch.positions, batch.query_starts, batch.block_tables)
-        ]
+    def begin(self, positions: Tensor, starts: Tensor, tables: Tensor, max_query_length: int) -> "Pass":
         rows = {}
         for _, head_dim in self.tensors:  # the model has rotated its queries and keys itself
-            zeros = torch.zeros(len(batch.tokens), head_dim // 2, dtype=torch.float32, device=self._device)
-            rows[head_dim] = Rows(positions, starts, tables, zeros + 1, zeros, batch.size.max_query_length)
+            zeros = torch.zeros(len(positions), head_dim // 2, dtype=torch.float32, device=self._device)
+            rows[head_dim] = Rows(positions, starts, tables, zeros + 1, zeros, max_query_length)
         return Pass(self._kernels, iter(self.layers), rows)
 
 

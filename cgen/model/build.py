@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from cgen.blocks import num_blocks_for
 from cgen.errors import ModelError
 from cgen.model.assemble import assemble
 from cgen.model.attention import Layer, PagedCache, token_bytes
@@ -53,7 +54,13 @@ def general_runner(weights: Weights, budget: Budget, route: Route) -> GeneralRun
 def _packed(model: Any, weights: Weights, budget: Budget, layers: list[Layer]) -> PackedRunner:
     num_blocks = budget.count_blocks(BLOCK_SIZE * token_bytes(layers, budget.cache_dtype))
     cache = PagedCache(layers, weights.kernels, num_blocks, budget.cache_dtype, weights.device)
-    return PackedRunner(model, weights.kernels, weights.device, cache)
+    if not hasattr(weights.kernels, "sample"):
+        return PackedRunner(model, weights.kernels, weights.device, cache)
+    from cgen.model.padded import padded_sizes  # these import triton, which only Linux has
+    from cgen.model.replayed import ReplayedRunner
+
+    sizes = padded_sizes(budget.limits.max_batch, min(num_blocks, num_blocks_for(budget.max_context)))
+    return ReplayedRunner(model, weights.kernels, weights.device, cache, sizes)
 
 
 def _stock(model: Any, weights: Weights, budget: Budget, habits: Habits, footprint: Footprint) -> StockRunner:

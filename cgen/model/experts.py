@@ -1,6 +1,7 @@
 """Mixtures of experts on cgen's kernels. A pass reads only the experts that its rows chose."""
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from transformers.activations import ACT2CLS
 from transformers.integrations.moe import _default_apply_gate
 
 from cgen_kernels.types import Matrix
+
+MAX_SINGLE_CHOICES = 512  # on a GPU, more are worth waiting for, to sort them by expert
 
 
 class Expert(NamedTuple):
@@ -32,6 +35,7 @@ class Experts(nn.Module):
         super().__init__()
         self.kernels, self.experts, self.stock = kernels, experts, stock
         self.num_experts = len(experts)
+        self._banks = _as_banks(kernels, experts)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[rows, width], and each row's experts and their weights, [rows, k], to [rows, width]."""
@@ -40,25 +44,38 @@ class Experts(nn.Module):
 
     def each(self, inputs: Tensor, choices: Tensor) -> Tensor:
         """Take `inputs` [rows, k, width] through the experts `choices` [rows, k]."""
+        if self._banks and hasattr(self.kernels, "linear_each") and choices.numel() <= MAX_SINGLE_CHOICES:
+            linear = functools.partial(self.kernels.linear_each, choices=choices.flatten())
+            results = self._run(self._banks, inputs.flatten(0, 1), linear)
+        else:
+            results = self._by_expert(inputs.flatten(0, 1), choices)
+        if getattr(self.stock, "has_post_expert_norm", False):
+            results = self.stock._apply_post_expert_norm(results, choices.flatten())
+        return results.view(*choices.shape, -1)
+
+    def _by_expert(self, inputs: Tensor, choices: Tensor) -> Tensor:
         ids = choices.cpu().numpy().ravel()
         order = torch.from_numpy(ids.argsort(kind="stable")).to(inputs.device)
         used, counts = np.unique(ids, return_counts=True)
-        groups = inputs.flatten(0, 1)[order].split(counts.tolist())
-        results = torch.cat([self._run(self.experts[index], rows) for index, rows in zip(used, groups, strict=True)])
-        if getattr(self.stock, "has_post_expert_norm", False):
-            results = self.stock._apply_post_expert_norm(results, choices.flatten()[order])
-        return torch.empty_like(results).index_copy_(0, order, results).view(*choices.shape, -1)
+        groups = inputs[order].split(counts.tolist())
+        results = torch.cat(
+            [
+                self._run(self.experts[index], rows, self.kernels.linear)
+                for index, rows in zip(used, groups, strict=True)
+            ]
+        )
+        return torch.empty_like(results).index_copy_(0, order, results)
 
-    def _run(self, expert: Expert, x: Tensor) -> Tensor:
+    def _run(self, expert: Expert, x: Tensor, linear: Callable[[Tensor, Matrix], Tensor]) -> Tensor:
         first, *others = expert.expand
-        inner = self.kernels.linear(x, first)
+        inner = linear(x, first)
         if others:
-            inner = torch.cat([inner, *(self.kernels.linear(x, matrix) for matrix in others)], dim=1)
+            inner = torch.cat([inner, *(linear(x, matrix) for matrix in others)], dim=1)
         if not getattr(self.stock, "has_gate", True):
             inner = self.stock.act_fn(inner)
         elif not first.gated:
             inner = getattr(type(self.stock), "_apply_gate", _default_apply_gate)(self.stock, inner)
-        return self.kernels.linear(inner, expert.project)
+        return linear(inner, expert.project)
 
 
 class InputWeightedMixture(nn.Module):
@@ -76,6 +93,14 @@ class InputWeightedMixture(nn.Module):
         # torch's own sigmoid rounds the last few numbers of a batch in another way.
         inputs = x[:, None] * (1 + (-best).exp()).reciprocal()[:, :, None]
         return self.shared_expert(x) + _add_up(self.experts.each(inputs, choices)), logits
+
+
+def _as_banks(kernels: ModuleType, experts: list[Expert]) -> Expert | None:
+    """All experts as one, where the backend can choose among them without the host."""
+    if not hasattr(kernels, "bank") or len({len(expert.expand) for expert in experts}) > 1:
+        return None
+    banks = [kernels.bank(each) for each in zip(*((*expert.expand, expert.project) for expert in experts), strict=True)]
+    return Expert(tuple(banks[:-1]), banks[-1]) if all(banks) else None
 
 
 def _add_up(terms: Tensor) -> Tensor:

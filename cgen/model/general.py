@@ -70,6 +70,3 @@ class GeneralRunner(ABC):
         torch.set_num_threads(1)
         with ThreadPoolExecutor(1) as other:  # that also set the number for new threads, which another can put back
             other.submit(torch.set_num_threads, default).result()
-
-    def _row(self, numbers: Any) -> Tensor:
-        return torch.as_tensor(numbers, dtype=torch.int64, device=self._device)[None]

@@ -21,15 +21,20 @@ class PackedRunner(GeneralRunner):
         self.num_blocks, self._cache, self._head = cache.num_blocks, cache, model.get_output_embeddings()
 
     def logits(self, batch: Batch, masks: np.ndarray | None) -> Tensor:
+        tensors = [torch.from_numpy(array).to(self._device) for array in batch.arrays]
+        return self._forward(tensors, batch.size.max_query_length, masks)
+
+    def _forward(self, tensors: list[Tensor], max_query_length: int, masks: np.ndarray | None) -> Tensor:
+        tokens, logit_rows, positions, query_starts, block_tables = tensors
         # Only the head is replaced, so whatever the model does to its logits is still done.
-        self._head.forward = partial(self._project, self._row(batch.logit_rows)[0], masks)
+        self._head.forward = partial(self._project, logit_rows, masks)
         try:
             return self._model(
-                input_ids=self._row(batch.tokens),
-                position_ids=self._row(batch.positions),
+                input_ids=tokens.long()[None],
+                position_ids=positions.long()[None],
                 use_cache=False,
                 return_dict=True,
-                paged=self._cache.begin(batch),
+                paged=self._cache.begin(positions, query_starts, block_tables, max_query_length),
             ).logits[0]
         finally:
             del self._head.forward

@@ -57,7 +57,7 @@ class PaddedRunner(Runner):
         """The result lasts until the next call."""
         needed = batch.size
         with explaining_memory(self._cache.device):
-            if size := next((size for size in self._inputs if size.holds(needed)), None):
+            if size := needed.first_fit(self._inputs):
                 self._inputs[size].fill(self._arrays(batch))
                 return self._bodies[size]()[: len(batch.logit_rows)]
             return self._read(Inputs(self._arrays(batch), self._cache.device).tensors, needed.max_query_length)

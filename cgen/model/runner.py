@@ -111,7 +111,7 @@ class Runner:
     def _arrays(self, batch: Batch) -> list[np.ndarray]:
         angles = batch.positions[:, None].astype(np.float32) * self._decoder.frequencies
         cos, sin = (wave(angles) * np.float32(self._decoder.rope_factor) for wave in (np.cos, np.sin))
-        return [batch.tokens, batch.logit_rows, batch.positions, batch.query_starts, batch.block_tables, cos, sin]
+        return [*batch.arrays, cos, sin]
 
     def _read(self, tensors: list[Tensor], max_query_length: int, wants_all: bool = False) -> Tensor:
         tokens, logit_rows, positions, query_starts, block_tables, cos, sin = tensors

@@ -111,3 +111,6 @@ class StockRunner(GeneralRunner):
         if "logits_to_keep" in self._keywords:
             inputs["logits_to_keep"] = 1
         return self._model(input_ids=self._row(tokens), return_dict=True, **inputs)
+
+    def _row(self, numbers: Any) -> Tensor:
+        return torch.as_tensor(numbers, dtype=torch.int64, device=self._device)[None]

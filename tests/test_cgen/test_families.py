@@ -133,8 +133,8 @@ def test_a_model_that_takes_tokens_singly_reads_a_prompt_longer_than_its_first_p
 
 @pytest.mark.parametrize(("name", "path"), [("llama", "fused"), ("qwen3_moe", "packed"), ("qwen3_5_text", "stock")])
 def test_calls_are_valid_in_fp8_on_each_path(name, path, save):
-    options = {"messages": ask("Fan."), "tools": [FAN], "tool_choice": "set_fan", "temperature": 1.5}
-    with load(save(name), quantize=True) as engine:
+    options = {"messages": ask("Fan." * (CHUNK // 4)), "tools": [FAN], "tool_choice": "set_fan", "temperature": 1.5}
+    with load(save(name, max_position_embeddings=4096), quantize=True) as engine:
         assert engine.path == path
         replies = [*engine.batch([options | {"seed": seed} for seed in range(3)]), engine.generate(**options)]
     for reply in replies:

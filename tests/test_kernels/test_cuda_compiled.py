@@ -132,6 +132,12 @@ def test_matmul(compile_launches, capability, dtype, num_channels, num_inputs, r
         assert ("cvt.rn.satfinite.e4m3x2" in quantizer.asm["ptx"]) == (capability >= card.ADA)
 
 
+def test_experts(compile_launches, capability):
+    bank = cuda.bank([empty_matrix(1536, 2048, FP8, gated=True, grouped=True)] * 2)
+    _, product = compile_launches(cuda.linear_each, torch.empty(8, 2048), bank, torch.empty(8, dtype=torch.int64))
+    check_products([product], capability, torch.float16 if capability < card.ADA else FP8)
+
+
 @pytest.mark.parametrize("capability", [card.ADA, card.HOPPER], ids="sm_{}".format)
 def test_fp8_sums_leave_the_tensor_core_at_every_step(compile_launches):
     _, product = compile_launches(cuda.linear, torch.empty(1, 4096), empty_matrix(28672, 4096, FP8))

@@ -15,10 +15,15 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 
 import cgen
+import cgen.model.experts
+import families
 import tiny
 from bench import gpu, gpu_model
 from cgen.batch import Batch
-from cgen.model.load import padded_runner
+from cgen.limits import Limits
+from cgen.model import Checkpoint
+from cgen.model.load import load_runner, padded_runner
+from cgen.model.packed import PackedRunner
 from cgen.model.padded import PaddedRunner
 from cgen.model.runner import Runner
 from cgen_kernels import cuda, ops
@@ -76,6 +81,28 @@ def test_a_tiny_model_gives_valid_calls_and_the_same_in_a_batch(load):
         tiny.assert_valid(reply, [TOOL])
     assert replies[0].text == alone.text
     assert all(-20 < entry.logprob <= 0 for entry in alone.logprobs + replies[1].logprobs)
+
+
+def test_a_mixture_replays_its_passes_with_the_logits_of_plain_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(ops, "backend", lambda device: cuda)
+    if not ON_GPU:
+        monkeypatch.setattr(cuda, "self_check", lambda *model: None)
+        monkeypatch.setattr(cgen.model.load, "_warm_up", lambda *arguments: None)
+    folder = families.save(tmp_path, "qwen3_moe", gpu_model.tokenizer(300), torch.bfloat16)
+    runner = load_runner(Checkpoint(str(folder)), DEVICE.type, True, Limits(max_batch=2, max_context=640))
+    assert {size.num_rows for size in runner._steps} == {1, 16, 32, 64}
+    for spans in [[(0, 3), (0, 2)], [(3, 4)]]:
+        replayed = runner.logits(batch(*spans), None).clone()
+        with monkeypatch.context() as patch:
+            patch.setattr(cgen.model.experts, "MAX_SINGLE_CHOICES", 0)
+            torch.testing.assert_close(replayed, PackedRunner.logits(runner, batch(*spans), None))
+
+
+@needs_gpu
+def test_code_that_waits_for_the_card_is_not_captured():
+    graphs, x = Graphs(DEVICE), torch.ones(4, device=DEVICE)
+    assert graphs.can_capture(x.sum)
+    assert not any(map(graphs.can_capture, [x.tolist, x.nonzero, lambda: x.new_tensor([1]), lambda: bool(x[0])]))
 
 
 def test_padding_changes_neither_the_logits_nor_the_cache(model):

@@ -162,6 +162,16 @@ def test_head_takes_a_pass_that_needs_no_logits():
 
 
 @pytest.mark.parametrize("gated", [False, True])
+def test_each_row_gets_the_bits_of_the_matrix_that_it_chose(weight_type, gated):
+    scheme = "block" if weight_type == FP8 and gated else "dynamic"
+    matrices = [random_matrices(70, 300, weight_type, gated=gated, biased=True, scheme=scheme)[0] for _ in range(3)]
+    x, choices = move(torch.randn(4, 300)), [2, 0, 2, 1]
+    expected = torch.cat([cuda.linear(row[None], matrices[choice]) for row, choice in zip(x, choices, strict=True)])
+    assert torch.equal(cuda.linear_each(x, cuda.bank(matrices), move(torch.tensor(choices))), expected)
+    assert cuda.bank([*matrices, random_matrices(70, 300, weight_type, gated=gated)[0]]) is None
+
+
+@pytest.mark.parametrize("gated", [False, True])
 def test_unpack_undoes_pack(weight_type, gated):
     matrix, plain = random_matrices(131, 300, weight_type, gated=gated)
     assert torch.equal(cuda.unpack(matrix).data.cpu().float(), plain.data.float())

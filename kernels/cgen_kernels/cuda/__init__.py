@@ -3,9 +3,22 @@
 from cgen_kernels.cuda.attention import attend
 from cgen_kernels.cuda.card import refusal
 from cgen_kernels.cuda.check import self_check
-from cgen_kernels.cuda.matmul import head, linear
-from cgen_kernels.cuda.pack import embed, pack, unpack
+from cgen_kernels.cuda.matmul import head, linear, linear_each
+from cgen_kernels.cuda.pack import bank, embed, pack, unpack
 from cgen_kernels.cuda.sample import sample
 from cgen_kernels.reference import new_cache
 
-__all__ = ["attend", "embed", "head", "linear", "new_cache", "pack", "refusal", "sample", "self_check", "unpack"]
+__all__ = [
+    "attend",
+    "bank",
+    "embed",
+    "head",
+    "linear",
+    "linear_each",
+    "new_cache",
+    "pack",
+    "refusal",
+    "sample",
+    "self_check",
+    "unpack",
+]

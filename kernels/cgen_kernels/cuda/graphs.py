@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -59,6 +60,25 @@ class Graphs:
         if device.type == "cuda":
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
             gc.collect()  # a dead graph that was collected during a capture would spoil it
+
+    def can_capture(self, function: Callable[[], object]) -> bool:
+        """Whether `function` never waits for the card. A capture that fails would leave torch in a broken state."""
+        if self._device.type != "cuda":
+            return True
+        warned: set[int] = set()
+        with _capturing, torch.cuda.device(self._device):
+            function()  # the first run may set things up
+            mode = torch.cuda.get_sync_debug_mode()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                warnings.filterwarnings("always", "called a synchronizing")
+                warnings.showwarning = lambda *_, **__: warned.add(threading.get_ident())
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    function()
+                finally:
+                    torch.cuda.set_sync_debug_mode(mode)
+        return threading.get_ident() not in warned
 
     def capture(self, function: Callable[[], T]) -> Callable[[], T]:
         """A replay of `function`, for any thread. The caller keeps alive the tensors that the function reads.

@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from cgen_kernels.cuda import card, overlap
-from cgen_kernels.cuda.pack import MAX_UNROLL, PANEL
+from cgen_kernels.cuda.pack import MAX_UNROLL, PANEL, Bank
 from cgen_kernels.cuda.quantize import quantize
 from cgen_kernels.types import Matrix, Norm
 
@@ -56,11 +56,17 @@ LEAN_TILES = (
     Tile(True, 32, 1, 8, 3),
     Tile(False, 64, 1, 8, 3),
 )
+ONE_ROW_TILES = LEAN_TILES[:2]  # plain and gated
 
 
 def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
     """As `reference.linear`."""
     return _multiply(x, matrix, norm, residual=residual)
+
+
+def linear_each(x: Tensor, matrices: Bank, choices: Tensor) -> Tensor:
+    """`linear`, with the matrix `choices[row]` for each row. Each row reads its own weights, so this suits few."""
+    return _multiply(x, matrices, None, choices=choices)
 
 
 def head(x: Tensor, matrix: Matrix, norm: Norm | None, masks: Tensor | None = None) -> Tensor:
@@ -84,20 +90,28 @@ def _choose_tile(num_rows: int, matrix: Matrix, *, masked: bool) -> Tile:
 
 
 def _multiply(
-    x: Tensor, matrix: Matrix, norm: Norm | None, *, residual: Tensor | None = None, masks: Tensor | None = None
+    x: Tensor,
+    matrix: Matrix,
+    norm: Norm | None,
+    *,
+    residual: Tensor | None = None,
+    masks: Tensor | None = None,
+    choices: Tensor | None = None,
 ) -> Tensor:
     weights, num_rows = matrix.data, len(x)
     num_panels, num_steps, _, step = weights.shape
-    widen = matrix.scale is not None and card.capability(x.device) < card.ADA
-    tile = _choose_tile(num_rows, matrix, masked=masks is not None)
+    capability = card.capability(x.device)
+    widen = matrix.scale is not None and capability < card.ADA
+    tile = _choose_tile(num_rows, matrix, masked=masks is not None) if choices is None else ONE_ROW_TILES[matrix.gated]
+    num_row_tiles = triton.cdiv(num_rows, tile.num_rows) if choices is None else num_rows
     num_lines = min(PREFETCH_BYTES // overlap.LINE.value // num_panels, num_steps * PANEL.value)
 
     result = x.new_empty(num_rows, matrix.num_outputs)
-    residual, masks = (None if each is None else each.contiguous() for each in (residual, masks))
+    residual, masks, choices = (None if each is None else each.contiguous() for each in (residual, masks, choices))
     with torch.cuda.device_of(x):
         rounded, row_scales = quantize(x, norm, matrix, torch.float16 if widen else weights.dtype)
         # Rows vary fastest, so that the programs that read the same weights run together.
-        _matmul_kernel[(triton.cdiv(num_rows, tile.num_rows), num_panels // (1 + tile.is_pair))](
+        _matmul_kernel[(num_row_tiles, num_panels // (1 + tile.is_pair))](
             rounded,
             TensorDescriptor.from_tensor(rounded, [tile.num_rows, step]) if tile.is_bulk else None,
             row_scales,
@@ -107,14 +121,18 @@ def _multiply(
             matrix.bias,
             residual,
             masks,
+            choices,
+            matrix.addresses if isinstance(matrix, Bank) else None,
             result,
             num_rows,
+            # For other cards the compiler would unroll a short loop of known length, and run out of registers.
+            None if capability == card.HOPPER else num_steps // tile.unroll,
             NUM_OUTPUTS=matrix.num_outputs,
             NUM_STEPS=num_steps,
             STEP=step,
             NUM_GROUPS=triton.cdiv(matrix.num_inputs, step) if matrix.has_groups else 0,
             NUM_MASK_WORDS=0 if masks is None else masks.shape[1],
-            NUM_PREFETCHED=num_lines,
+            NUM_PREFETCHED=num_lines if choices is None else 0,
             GATED=matrix.gated,
             IS_PAIR=tile.is_pair,
             TILE_ROWS=tile.num_rows,
@@ -207,7 +225,7 @@ def _store(
     tl.store(result + offsets, y, is_result)
 
 
-@triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["masks"])
+@triton.jit(do_not_specialize=["num_rows", "num_turns"], do_not_specialize_on_alignment=["masks"])
 def _matmul_kernel(
     x: tl.tensor,
     bulk_x: tl.tensor,
@@ -218,8 +236,11 @@ def _matmul_kernel(
     bias: tl.tensor,
     residual: tl.tensor,
     masks: tl.tensor,
+    choices: tl.tensor,
+    addresses: tl.tensor,
     result: tl.tensor,
     num_rows: tl.tensor,
+    num_turns: tl.tensor,
     NUM_OUTPUTS: tl.constexpr,
     NUM_STEPS: tl.constexpr,
     STEP: tl.constexpr,
@@ -234,8 +255,19 @@ def _matmul_kernel(
 ) -> None:
     PANEL_SIZE: tl.constexpr = NUM_STEPS * PANEL * STEP
     # Only the tile's start needs 64 bits. Offsets within it would take twice the registers.
-    first_row, rows = (tl.program_id(0) * TILE_ROWS).to(tl.int64), tl.arange(0, TILE_ROWS)
-    is_row = rows < num_rows - tl.program_id(0) * TILE_ROWS
+    first_row, rows = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_ROWS)
+    if choices is None:
+        first_row *= TILE_ROWS
+        is_row = rows < num_rows - tl.program_id(0) * TILE_ROWS
+    else:
+        is_row = rows < 1
+        overlap.wait(OVERLAP)
+        addresses += 3 * tl.load(choices + first_row)
+        weights = tl.multiple_of(tl.load(addresses).to(weights.dtype), 16)
+        if channel_scales is not None:
+            channel_scales = tl.load(addresses + 1).to(channel_scales.dtype)
+        if bias is not None:
+            bias = tl.load(addresses + 2).to(bias.dtype)
     x += first_row * (NUM_STEPS * STEP)
     result += first_row * NUM_OUTPUTS
     if row_scales is not None:
@@ -251,17 +283,17 @@ def _matmul_kernel(
     if tl.program_id(0) == 0:
         for first_line in range(0, NUM_PREFETCHED, 128):
             lines = tl.minimum(first_line + tl.arange(0, 128), NUM_PREFETCHED - 1)
-            addresses = weights + panel.to(tl.int64) * PANEL_SIZE + lines * STEP
-            overlap.prefetch(addresses, OVERLAP)
+            ahead = weights + panel.to(tl.int64) * PANEL_SIZE + lines * STEP
+            overlap.prefetch(ahead, OVERLAP)
             if IS_PAIR:
-                overlap.prefetch(addresses + PANEL_SIZE, OVERLAP)
+                overlap.prefetch(ahead + PANEL_SIZE, OVERLAP)
         if channel_scales is not None and NUM_GROUPS == 0:
             overlap.prefetch(channel_scales + channels, OVERLAP)
             overlap.prefetch(channel_scales + second_channels, OVERLAP)
 
     overlap.wait(OVERLAP)
     first, second = tl.zeros((PANEL, TILE_ROWS), tl.float32), tl.zeros((PANEL, TILE_ROWS), tl.float32)
-    for turn in range(NUM_STEPS // UNROLL):
+    for turn in range(NUM_STEPS // UNROLL if num_turns is None else num_turns):
         for index in tl.static_range(UNROLL):
             step = turn * UNROLL + index
             if bulk_x is None:

@@ -4,6 +4,7 @@ A program reads its panel as one stream. Panels come in pairs, and in a gated ma
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -38,6 +39,25 @@ def pack(
     parts = pad(parts, (0, -parts.shape[2] % (MAX_UNROLL * STEP_BYTES), 0, num_spare_channels))
     panels = parts.unflatten(2, (-1, STEP_BYTES)).unflatten(1, (-1, PANEL.value)).permute(1, 0, 3, 2, 4)
     return dataclasses.replace(plain, data=panels.contiguous().flatten(0, 1).view(weight.dtype))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bank(Matrix):
+    """Matrices of one kind, among which each row chooses on the device. The other fields are those of the first."""
+
+    members: tuple[Matrix, ...]
+    addresses: Tensor  # int64 [members, 3]: of the data, the scale and the bias
+
+
+def bank(matrices: Sequence[Matrix]) -> Bank | None:
+    """None unless one launch can serve them all."""
+    parts = [(each.data, each.scale, each.bias) for each in matrices]
+    kinds = {tuple(None if part is None else (part.shape, part.dtype) for part in own) for own in parts}
+    if len(kinds) > 1 or len({(each.gated, each.input_scale) for each in matrices}) > 1:
+        return None
+    addresses = [[0 if part is None else part.data_ptr() for part in own] for own in parts]
+    first = matrices[0]
+    return Bank(**vars(first), members=tuple(matrices), addresses=torch.tensor(addresses, device=first.data.device))
 
 
 def unpack(matrix: Matrix) -> Matrix:
