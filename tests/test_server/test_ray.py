@@ -1,6 +1,8 @@
 """Two replicas on a local Ray instance that stays on loopback."""
 
+import shlex
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -47,7 +49,8 @@ def ray_url(tmp_path_factory):
             num_gpus=0,
             include_dashboard=False,
             object_store_memory=2**27,
-            runtime_env={"worker_process_setup_hook": keep_to_loopback},
+            # Ray hands the interpreter's path to a shell unquoted, and hangs if it has a space.
+            runtime_env={"worker_process_setup_hook": keep_to_loopback, "py_executable": shlex.quote(sys.executable)},
         )
         try:
             serve.start(http_options={"host": "127.0.0.1", "port": port})
