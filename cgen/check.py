@@ -17,14 +17,16 @@ from cgen_kernels import reference
 STATE_LAYERS = ("linear_attention", "mamba", "conv", "mlp", "moe")  # these keep no keys
 
 
-def check(model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None) -> Iterator[str]:
+def check(
+    model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None, chat_template: str | None = None
+) -> Iterator[str]:
     """The lines of a report. What would stop the model or the tools from running is raised where it is found."""
     checkpoint, device = Checkpoint(model), find_device("auto")
     yield f"Model:    {model} ({checkpoint.outer_config.model_type}, context {checkpoint.max_context:,})"
-    detection = Prompter(checkpoint.load_tokenizer(), None, catalog.find(dialect) if dialect else None).detection
+    path, reason = foresee(checkpoint, checkpoint.max_context)  # no template would help a model that cannot run
+    chosen = catalog.find(dialect) if dialect else None
+    detection = Prompter(checkpoint.load_tokenizer(), chat_template, chosen).detection
     yield f"Dialect:  {detection.dialect.name}: {detection.reason}"
-
-    path, reason = foresee(checkpoint, checkpoint.max_context)
     yield f"Path:     {path}: {reason}{'; a probe at load has the last word' * (path == 'packed')}"
     yield f"FP8:      {scheme.describe(checkpoint)}"
     kernels = find_kernels(device)

@@ -93,7 +93,7 @@ def _check(options: argparse.Namespace) -> None:
     tools = read_tools(options.tools) if options.tools else ()
     from cgen.check import check
 
-    for line in check(options.model, tools, options.dialect):
+    for line in check(options.model, tools, options.dialect, _template(options)):
         print(line)
 
 
@@ -168,7 +168,6 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--allow-unauthenticated", action="store_true", help="listen beyond loopback without a key")
     for command in (run, serve, check, grammar):
         command.add_argument("--dialect", metavar="NAME", help="default: found from the chat template")
-    for command in (run, serve, grammar):
         command.add_argument("--chat-template", type=Path, metavar="FILE", help="replaces the model's own")
     for command in (run, serve):
         command.add_argument("--model", default=DEFAULT, help="a hub name or a folder; default: %(default)s")

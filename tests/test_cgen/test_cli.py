@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -120,3 +121,14 @@ def test_help_imports_nothing_heavy():
     )
     assert "quantize" in result.stdout
     assert not any(name in result.stderr for name in ("torch", "llguidance", "pydantic"))
+
+
+def test_check_blames_the_architecture_before_the_template_and_takes_one(tiny_folder, tmp_path, capsys):
+    folder = shutil.copytree(tiny_folder, tmp_path / "bare")
+    template = (folder / "chat_template.jinja").rename(tmp_path / "mine.jinja")
+    assert main(["check", str(folder)]) == 1
+    assert "chat_template" in capsys.readouterr().err
+    assert main(["check", str(folder), "--chat-template", str(template)]) == 0
+    (folder / "config.json").write_text('{"model_type": "t5"}')
+    assert main(["check", str(folder)]) == 1
+    assert "needs an encoder" in capsys.readouterr().err
