@@ -5,18 +5,16 @@ from typing import Any
 
 import torch
 
-from cgen.blocks import num_blocks_for
 from cgen.errors import ModelError
 from cgen.model.assemble import assemble
 from cgen.model.attention import Layer, PagedCache, token_bytes
 from cgen.model.budget import Budget
-from cgen.model.checkpoint import Progress
 from cgen.model.general import CHUNKS, GeneralRunner, blaming
 from cgen.model.linear import Linear
 from cgen.model.packed import PackedRunner
 from cgen.model.paths import needs_stock
 from cgen.model.probe import probing
-from cgen.model.runner import COMPILING, Route, require_self_check
+from cgen.model.runner import Route, compiling, require_self_check
 from cgen.model.snapshots import Footprint, Snapshots
 from cgen.model.stock import Habits, StockRunner
 from cgen.model.survey import UnfitError
@@ -59,7 +57,7 @@ def _packed(model: Any, weights: Weights, budget: Budget, layers: list[Layer]) -
     from cgen.model.padded import padded_sizes  # these import triton, which only Linux has
     from cgen.model.replayed import ReplayedRunner
 
-    sizes = padded_sizes(budget.limits.max_batch, min(num_blocks, num_blocks_for(budget.max_context)))
+    sizes = padded_sizes(budget.limits.max_batch, budget.max_context, num_blocks)
     return ReplayedRunner(model, weights.kernels, weights.device, cache, sizes)
 
 
@@ -74,8 +72,7 @@ def _stock(model: Any, weights: Weights, budget: Budget, habits: Habits, footpri
     num_blocks = budget.count_blocks(BLOCK_SIZE * footprint.per_token, max_batch * footprint.fixed + kept_bytes)
     snapshots = Snapshots(footprint, kept_bytes)
     runner = StockRunner(model, weights.kernels, weights.device, habits, num_blocks, max_batch, snapshots)
-    with Progress(total=1, desc=COMPILING, bar_format="{desc}") as progress, torch.no_grad():
-        progress.refresh()
+    with compiling(), torch.no_grad():
         runner.advance(State(), [0, 0], 2)
     return runner
 

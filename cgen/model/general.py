@@ -39,7 +39,7 @@ class GeneralRunner(ABC):
 
     def __init__(self, model: Any, kernels: ModuleType, device: torch.device) -> None:
         self.vocabulary_size: int = model.config.get_text_config().vocab_size
-        self.chunk, self.row_cost = CHUNKS[device.type], 0.1 if device.type == "cpu" else 0.01  # as in `Runner`
+        self.chunk, self.row_cost = CHUNKS[device.type], 0.1  # as in `Runner`; loading measures the cost
         self._model, self._kernels, self._device = model, kernels, device
 
     @abstractmethod

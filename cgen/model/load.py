@@ -13,9 +13,9 @@ from cgen.errors import ModelError
 from cgen.limits import Limits
 from cgen.model import fused, memory
 from cgen.model.budget import Budget
-from cgen.model.checkpoint import Checkpoint, Progress
+from cgen.model.checkpoint import Checkpoint
 from cgen.model.fused import Decoder
-from cgen.model.runner import COMPILING, FUSED, AnyRunner, Path, Route, Runner, require_self_check
+from cgen.model.runner import FUSED, AnyRunner, Path, Route, Runner, compiling, require_self_check
 from cgen.model.scheme import stored_scheme
 from cgen.model.weights import Weights
 from cgen_kernels import ops
@@ -107,9 +107,7 @@ def _warm_up(runner: AnyRunner, num_threads: int) -> None:
         return time.perf_counter() - start
 
     runner.use_threads(num_threads)
-    with Progress(total=1, desc=COMPILING, bar_format="{desc}") as progress:
-        progress.refresh()
+    with compiling():
         seconds(1)
-        progress.update()
     one, many = (min(seconds(num_rows) for _ in range(2)) for num_rows in (1, BLOCK_SIZE))
     runner.row_cost = many / BLOCK_SIZE / one

@@ -18,13 +18,14 @@ from cgen_kernels.cuda.sample import NUM_SETTINGS, encode_settings
 from cgen_kernels.types import num_mask_words
 
 ROW_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 768, 1024)  # a longer pass is enough work to hide its launches
-CONTEXTS = (2048, 16384)  # and the longest; attention starts a program for each chunk that a table could hold
+CONTEXTS = (2048, 16384)  # and the longest; attention keeps room for each chunk that a table could hold
 MAX_QUERY_LENGTH = 32  # of a sequence that shares a graph with others; attention splits no longer ones
 CHOICE_COUNTS = (1, 16, 64)
 
 
-def padded_sizes(max_batch: int, max_blocks: int) -> list[Size]:
+def padded_sizes(max_batch: int, max_context: int, num_blocks: int) -> list[Size]:
     """In order, so that the first that holds a batch is the cheapest."""
+    max_blocks = min(num_blocks, num_blocks_for(max_context))
     lengths = {min(num_blocks_for(context), max_blocks) for context in CONTEXTS} | {max_blocks}
     shapes = {(count, 1, count) for count in ROW_COUNTS}
     shapes |= {(count, min(count, max_batch), min(count, MAX_QUERY_LENGTH)) for count in ROW_COUNTS}
@@ -38,7 +39,7 @@ class PaddedRunner(Runner):
         super().__init__(decoder, kernels, cache)
         self.chunk = 2048
         self.row_cost = 0.01  # an estimate: up to 16 rows share one tile of each matmul
-        sizes = padded_sizes(max_batch, min(len(cache), num_blocks_for(max_context)))
+        sizes = padded_sizes(max_batch, max_context, len(cache))
         graphs, most = Graphs(cache.device), CHOICE_COUNTS[-1]
         self._hidden = torch.zeros(most, decoder.head.num_inputs, dtype=torch.float32, device=cache.device)
         # Each row is a mask and then the settings of its draw, so that one copy brings both.

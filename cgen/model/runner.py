@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cgen.batch import Batch
 from cgen.errors import ModelError
+from cgen.model.checkpoint import Progress
 from cgen.model.fused import Decoder
 from cgen.sample import Draw, Outcome
 from cgen_kernels import ops
@@ -63,6 +64,15 @@ def require_self_check(kernels: ModuleType, sublayers: list[Sublayer], norm: Nor
             f"the GPU kernels failed their self-check on {cache.device}: {fault}; unless the weights are damaged, "
             'try another version of torch and triton, or use device="cpu"'
         )
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Say why a first pass is slow."""
+    with Progress(total=1, desc=COMPILING, bar_format="{desc}") as progress:
+        progress.refresh()
+        yield
+        progress.update()
 
 
 @contextlib.contextmanager

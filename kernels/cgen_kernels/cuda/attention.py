@@ -81,8 +81,8 @@ def _choose_tile(head_dim: int, cache: Tensor) -> tuple[int, int, int, int]:
         return 16, BLOCK_SIZE // 2, 4, 3
     capability = card.capability(cache.device)
     if head_dim <= 64 or capability == card.HOPPER:
-        return 64, 64, 4, 2
-    return (64, 64, 8, 3) if capability == card.BLACKWELL else (32, 64, 4, 3)
+        return 64, MAX_CHUNK, 4, 2
+    return (64, MAX_CHUNK, 8, 3) if capability == card.BLACKWELL else (32, MAX_CHUNK, 4, 3)
 
 
 @triton.jit

@@ -135,7 +135,7 @@ def _sample_kernel(
             is_drawn = tl.arange(0, DEPTH) == _draw(weights, tl.rand(key, 2 * draws_left + 1))
             token, floor = tl.max(tl.where(is_drawn, members, 0)), tl.max(tl.where(is_drawn, weights, 0.0))
             count *= 0
-            if floor < 1:  # no token is heavier than the best
+            if floor < 1:  # the best token weighs 1, and needs no search for heavier ones
                 masses, count = _survey(row, peak, coldness, floor, VOCABULARY, LANES)
             is_kept = (count == 0) | (((top_p >= 1) | (tl.sum(masses) < nucleus)) & (floor >= min_p))
             draws_left = tl.where(is_kept, 0, draws_left - 1)
