@@ -23,7 +23,7 @@ WORKERS = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo --numprocesses
 
 gpu-test:
 	$(FROM_CHECKOUT) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
-	$(FROM_CHECKOUT) -m pytest $(WORKERS) --noconftest tests/test_cgen/test_families.py \
+	$(FROM_CHECKOUT) -m pytest $(WORKERS) --noconftest tests/test_cgen/model/test_families.py \
 		$(patsubst %,tests/test_kernels/test_cuda_%.py,engine sample values)
 
 gpu-bench:

@@ -12,10 +12,13 @@ from typing import Any
 from tqdm import tqdm
 
 import cgen
-from bench import card, command, plot, summary, tables, transformers_peer, workload
-from bench.journal import Condition, Journal
-from bench.sides import Cgen, LlamaCpp, Outcome, Prompts, Sampling, Side, warm_up
-from bench.workload import Task
+from bench.data import workload
+from bench.data.workload import Task
+from bench.harness import command
+from bench.harness.journal import Condition, Journal
+from bench.harness.sides import Cgen, LlamaCpp, Outcome, Prompts, Sampling, Side, warm_up
+from bench.peers import model_card, transformers_generate
+from bench.report import plot, summary, tables
 
 ROWS = ("regex", "card", "transformers", "outlines")
 MODES = ("cold", "cached")
@@ -77,11 +80,13 @@ class Lineup:
         if name == "llama.cpp":
             side = LlamaCpp(self._llama_url, self._prompts, is_cached)
         elif name in ("transformers", "outlines"):
-            side = transformers_peer.Transformers(self._transformers_model, self._prompts, constrain=name == "outlines")
+            side = transformers_generate.Transformers(
+                self._transformers_model, self._prompts, constrain=name == "outlines"
+            )
         else:
             # An engine that remembers serves one row under one condition. One that does not can serve all.
             engine = stack.enter_context(self._load(prefix_cache=True)) if is_cached else self._cold_engine
-            side = card.Card(engine) if name == "card" else Cgen(engine, constrain=name == "cgen")
+            side = model_card.Card(engine) if name == "card" else Cgen(engine, constrain=name == "cgen")
         warm_up(side)
         return side
 
@@ -105,7 +110,7 @@ class Lineup:
 
     @functools.cached_property
     def _transformers_model(self) -> Any:
-        return transformers_peer.load(self._options.model, self._options.threads)
+        return transformers_generate.load(self._options.model, self._options.threads)
 
 
 def attempt(side: Side, task: Task, sampling: Sampling, is_cached: bool) -> Outcome:

@@ -14,10 +14,13 @@ from tqdm import tqdm, trange
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import cgen
-from bench import command, tables, workload
-from bench.sides import Cgen, Outcome, Prompts, Sampling, warm_up
+from bench.data import workload
+from bench.harness import command
+from bench.harness.sides import Cgen, Outcome, Prompts, Sampling, warm_up
+from bench.report import tables
 from bench.speed import PROSE, chat, decoding_rate
-from cgen.model import Checkpoint, load_runner
+from cgen.checkpoint import Checkpoint
+from cgen.model import load_runner
 from cgen.model.runner import Path
 
 PATHS: tuple[Path, ...] = get_args(Path)

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from bench import outside, tables
+from bench.data import packages
+from bench.report import tables
 from cgen_grammars import Constraint, Dialect, Parser, RequestError, Turn, Vocabulary, catalog, prepare_tools
 
 FAMILIES = {"A": "hermes", "B": "deepseek_v31", "C": "qwen3_coder", "D": "llama4_pythonic", "E": "gpt_oss"}
@@ -32,7 +33,7 @@ def examples() -> list[Example]:
     """Tools with distinct names, whose reference call meets their schema."""
     hermes = catalog.find("hermes")
     found = {}
-    for request in outside.bfcl("simple_python"):
+    for request in packages.bfcl("simple_python"):
         tool = request["tools"][0]["function"]
         call = {"name": tool["name"], "arguments": _first_choice(*request["answers"][0].values())}
         try:
@@ -127,7 +128,7 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="this thread's CPU time, for a busy machine")
     options = parser.parse_args()
     clock = time.thread_time if options.cpu_time else time.perf_counter
-    tokenizer = outside.llama3_tokenizer()
+    tokenizer = packages.llama3_tokenizer()
     vocabulary = Vocabulary(tokenizer, len(tokenizer), STOP_IDS)
     pool = examples()
     if not all(0 < size <= len(pool) for size in options.tools) or options.sets < 1:

@@ -8,7 +8,10 @@ import torch
 from transformers import AutoTokenizer, StoppingCriteria
 
 import cgen
-from bench import command, intervals, tables, transformers_peer, workload
+from bench.data import workload
+from bench.harness import command
+from bench.peers import transformers_generate
+from bench.report import intervals, tables
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--max-tokens", type=command.positive, default=96)
     options = parser.parse_args(arguments)
     with command.plain_errors():
-        model = transformers_peer.load(options.model, options.threads)
+        model = transformers_generate.load(options.model, options.threads)
         guide = cgen.Guide(model, AutoTokenizer.from_pretrained(options.model))
         measure(guide, [workload.WARM_UP], "required", 4)
         tasks = workload.from_bfcl(workload.CALL_SPLITS)

@@ -6,8 +6,9 @@ from pathlib import Path
 from unittest import mock
 
 import cgen
-from bench import command, workload
-from cgen.loop import Loop
+from bench.data import workload
+from bench.harness import command
+from cgen.runtime.loop import Loop
 
 FIELDS = ("context", "rows", "choices", "accepted_tokens")
 
@@ -39,7 +40,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.record_passes", description=__doc__)
     parser.add_argument("--model", default=cgen.DEFAULT, help="a hub name or a folder")
     parser.add_argument("--requests", type=command.positive, default=30)
-    parser.add_argument("--out", type=Path, default=Path(__file__).with_name("recorded_passes.json"), metavar="FILE")
+    parser.add_argument(
+        "--out", type=Path, default=Path(__file__).parent / "gpu" / "recorded_passes.json", metavar="FILE"
+    )
     options = parser.parse_args()
     with command.plain_errors():
         replies = record(options.model, workload.from_bfcl(workload.CALL_SPLITS)[: options.requests])

@@ -9,11 +9,13 @@ from typing import Any
 from tqdm import tqdm
 
 import cgen
-from bench import command, fresh, summary, tables, workload
-from bench.large_cases import CASES
-from bench.sides import Cgen, LlamaCpp, Prompts, Sampling, Side, warm_up
-from bench.workload import Task
-from cgen.model import Checkpoint
+from bench.data import workload
+from bench.data.large_cases import CASES
+from bench.data.workload import Task
+from bench.harness import command, new_process
+from bench.harness.sides import Cgen, LlamaCpp, Prompts, Sampling, Side, warm_up
+from bench.report import summary, tables
+from cgen.checkpoint import Checkpoint
 
 GROWTH = 10
 Row = dict[str, Any]
@@ -85,7 +87,7 @@ def growth(options: argparse.Namespace) -> Iterator[Row]:
             (task, _), sampling = build(options, tokenizer, case, size, number)
             pairs = [(workload.WARM_UP, Sampling(max_tokens=4)), (task, sampling)]
             requests = [{"messages": each.messages, "tools": each.tools} | vars(drawing) for each, drawing in pairs]
-            before, run = fresh.run(options.model, options.threads, requests)
+            before, run = new_process.run(options.model, options.threads, requests)
             runs.append(run | {"num_tokens": run["num_prompt_tokens"] + run["num_output_tokens"]})
             yield {
                 "Case": f"{case} {size}",

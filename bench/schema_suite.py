@@ -17,9 +17,9 @@ from typing import Any
 
 import llguidance
 
-from bench import tables
+from bench.report import tables
 from cgen_grammars import Constraint, Turn, Vocabulary, catalog
-from cgen_grammars.schema import Schema
+from cgen_grammars.schema.schema import Schema
 from cgen_grammars.syntax import JSON
 from cgen_grammars.syntax.rules import Detail, Rules
 

@@ -7,7 +7,8 @@ from collections import defaultdict
 import joblib
 import torch
 
-from bench import command, tables
+from bench.harness import command
+from bench.report import tables
 from cgen_kernels import cpu, reference
 from cgen_kernels.types import GROUP_SIZE, Matrix
 

@@ -9,12 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import cgen
-from bench import command, extraction, intervals, llama_cpp, office, tables
-from bench.http_server import calls_in, chat, connect, read_metrics, read_reply, send, serving
-from bench.scoring import score
-from bench.sides import PLAIN_SAMPLING, LlamaCpp, Prompts, Sampling
-from bench.workload import WARM_UP_QUESTION, Task
-from cgen.model import Checkpoint
+from bench.data import patterned_questions
+from bench.data.workload import WARM_UP_QUESTION, Task
+from bench.harness import command
+from bench.harness.http_server import calls_in, chat, connect, read_metrics, read_reply, send, serving
+from bench.harness.scoring import score
+from bench.harness.sides import PLAIN_SAMPLING, LlamaCpp, Prompts, Sampling
+from bench.peers import llama_cpp, regex_parsing
+from bench.report import intervals, tables
+from cgen.checkpoint import Checkpoint
 
 SLOT_CONTEXT = 1024
 TOPICS = ("tides", "bread", "glaciers", "chess", "bees", "radio", "maps", "glass")
@@ -70,7 +73,7 @@ def call_figures(answer: Callable[[Task], tuple[float, int]], tasks: list[Task],
     return row | {"valid calls/s": round(num_valid / seconds, 3)} | spread([each for each, _ in results], (50, 95, 99))
 
 
-def count_valid(task: Task, calls: list[extraction.Call] | None, is_cut_off: bool) -> int:
+def count_valid(task: Task, calls: list[regex_parsing.Call] | None, is_cut_off: bool) -> int:
     """A reply that repeats a call has made it once."""
     return len({json.dumps(call) for call in calls or []}) if score(task, calls, is_cut_off).validates else 0
 
@@ -84,7 +87,7 @@ def cgen_calls(options: argparse.Namespace, tasks: list[Task], num_clients: int)
             seconds, choice = time.perf_counter() - start, reply["choices"][0]
             return seconds, count_valid(task, calls_in(choice["message"]), choice["finish_reason"] == "length")
 
-        chat(url, body(WARM_UP_QUESTION, 1, tools=office.TOOLS))
+        chat(url, body(WARM_UP_QUESTION, 1, tools=patterned_questions.TOOLS))
         return {"server": "cgen"} | call_figures(answer, tasks, num_clients)
 
 
@@ -95,16 +98,18 @@ def llama_calls(options: argparse.Namespace, tasks: list[Task], num_clients: int
 
         def answer(task: Task) -> tuple[float, int]:
             outcome = side.answer(task, Sampling(options.max_tokens))
-            calls = extraction.extract(outcome.text, outcome.dialect, task.tools)
+            calls = regex_parsing.extract(outcome.text, outcome.dialect, task.tools)
             return outcome.seconds, count_valid(task, calls, outcome.is_cut_off)
 
         for slot in range(num_clients):  # each slot has its own cache
-            side.answer(office.task(WARM_UP_QUESTION), Sampling(1), id_slot=slot)
+            side.answer(patterned_questions.task(WARM_UP_QUESTION), Sampling(1), id_slot=slot)
         return {"server": "llama.cpp"} | call_figures(answer, tasks, num_clients)
 
 
 def calls(options: argparse.Namespace) -> list[Row]:
-    levels = {count: office.tasks(max(options.count, options.per_client * count)) for count in options.clients}
+    levels = {
+        count: patterned_questions.tasks(max(options.count, options.per_client * count)) for count in options.clients
+    }
     rows = [cgen_calls(options, tasks, count) for count, tasks in levels.items()]
     if not options.llama_server:
         return rows
@@ -135,7 +140,7 @@ def overhead(options: argparse.Namespace) -> list[Row]:
     """The client's time for a one-token reply, less the engine's own time to that token."""
     added: list[float] = []
     with serving(options.model, threads=options.threads) as (url, _), connect(url) as connection:
-        request = body(WARM_UP_QUESTION, 1, tools=office.TOOLS)
+        request = body(WARM_UP_QUESTION, 1, tools=patterned_questions.TOOLS)
         chat(url, request)
         in_engine = read_metrics(url)["cgen_first_token_seconds_sum"]
         while len(added) < options.overhead_count:
@@ -151,7 +156,7 @@ def overhead(options: argparse.Namespace) -> list[Row]:
 def long_prompt(options: argparse.Namespace) -> list[Row]:
     """The gaps between one client's chunks, before and while another's long prompt is read."""
     tokenizer = Checkpoint(options.model).load_tokenizer()
-    text = " ".join(task.id for task in office.tasks(options.prompt_tokens // 8 + 1))
+    text = " ".join(task.id for task in patterned_questions.tasks(options.prompt_tokens // 8 + 1))
     question = tokenizer.decode(
         tokenizer.encode(text, add_special_tokens=False, verbose=False)[: options.prompt_tokens]
     )

@@ -12,10 +12,12 @@ from typing import Any
 
 import psutil
 
-from bench import command, office, tables
-from bench.http_server import calls_in, connect, read_metrics, send, serving
-from bench.scoring import score
-from bench.workload import Task
+from bench.data import patterned_questions
+from bench.data.workload import Task
+from bench.harness import command
+from bench.harness.http_server import calls_in, connect, read_metrics, send, serving
+from bench.harness.scoring import score
+from bench.report import tables
 from cgen.server.body import MAX_BODY_BYTES
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,7 +55,7 @@ def probe(kind: str, rng: random.Random) -> Probe:
         case "overload":
             return Probe(kind, text, (200, 429))
         case "broken JSON":
-            whole = json.dumps(text | {"tools": office.TOOLS}).encode()
+            whole = json.dumps(text | {"tools": patterned_questions.TOOLS}).encode()
             return Probe(kind, whole[: rng.randrange(len(whole))], (400,))
         case "bad field":
             bad: list[dict[str, Any]] = [{"n": 0}, {"top_p": 2}, {"messages": [{}]}, {"tool_choice": "x"}, {"tools": 1}]

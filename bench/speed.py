@@ -12,12 +12,15 @@ from typing import Any
 from tqdm import trange
 
 import cgen
-from bench import command, filler, fresh, tables, workload
-from bench.read_limit import ReadLimit
-from bench.sides import Cgen, LlamaCpp, Outcome, Prompts, Sampling, warm_up
-from bench.workload import Task
-from cgen.model import Checkpoint, memory
-from cgen.model.scheme import stored_scheme
+from bench.data import filler, workload
+from bench.data.workload import Task
+from bench.harness import command, new_process
+from bench.harness.memory_limit import ReadLimit
+from bench.harness.sides import Cgen, LlamaCpp, Outcome, Prompts, Sampling, warm_up
+from bench.report import tables
+from cgen.checkpoint import Checkpoint
+from cgen.checkpoint.fp8 import stored_scheme
+from cgen.model import memory
 from cgen.quantize import quantize
 from cgen_kernels.types import BLOCK_SIZE
 
@@ -139,12 +142,12 @@ class Speed:
         stored = sum(file.stat().st_size for file in Checkpoint(sources["FP8"]).folder.glob("*.safetensors"))
         task = workload.from_bfcl(["simple_python"])[0]
         requests = [{"messages": task.messages, "tools": task.tools, "temperature": 0, "max_tokens": 16}]
-        fresh.run(sources["FP8"], options.threads, requests)  # the first start may compile kernels
+        new_process.run(sources["FP8"], options.threads, requests)  # the first start may compile kernels
 
         def one_round(_: int) -> dict[str, float]:
             figures = {"FP8 checkpoint, MB": stored / 1e6}
             for name, model in sources.items():
-                (run,) = fresh.run(model, options.threads, requests)
+                (run,) = new_process.run(model, options.threads, requests)
                 cache = kv_bytes(checkpoint, run["num_prompt_tokens"] + run["num_output_tokens"])
                 figures[f"From {name}: launch to first token, s"] = run["launch_to_first_token_seconds"]
                 figures[f"From {name}: of that, imports, s"] = run["import_seconds"]

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import cgen
-from bench import workload
+from bench.data import workload
+from cgen.checkpoint import Checkpoint
+from cgen.core.request import Request
+from cgen.core.sequence import Pick, Sequence
 from cgen.defaults import DEFAULT
 from cgen.draft import Drafter
-from cgen.draft.odds import WEIGHTS_FILE
-from cgen.model import Checkpoint
-from cgen.request import Request
-from cgen.sequence import Pick, Sequence
+from cgen.draft.scorer import WEIGHTS_FILE
 from cgen_grammars import Prompter, Vocabulary, prepare_tools
 
 NUM_TUNING = 20  # of each BFCL split; the other benchmarks skip them

@@ -4,15 +4,15 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cgen.core.reply import Reply
     from cgen.defaults import DEFAULT
     from cgen.engine import Engine, generate
     from cgen.errors import BusyError, ClosedError, InvalidCallError, ModelError
-    from cgen.processor import Guide
-    from cgen.reply import Reply
+    from cgen.guide import Guide
     from cgen_grammars import Dialect, Event, RequestError, ToolCall
-    from cgen_grammars.catalog import find as dialect
-    from cgen_grammars.catalog import names as dialects
-    from cgen_grammars.catalog import register as register_dialect
+    from cgen_grammars.dialects.catalog import find as dialect
+    from cgen_grammars.dialects.catalog import names as dialects
+    from cgen_grammars.dialects.catalog import register as register_dialect
 
 _EXPORTS = {
     "BusyError": "cgen.errors:BusyError",
@@ -21,16 +21,16 @@ _EXPORTS = {
     "Dialect": "cgen_grammars:Dialect",
     "Engine": "cgen.engine:Engine",
     "Event": "cgen_grammars:Event",
-    "Guide": "cgen.processor:Guide",
+    "Guide": "cgen.guide:Guide",
     "InvalidCallError": "cgen.errors:InvalidCallError",
     "ModelError": "cgen.errors:ModelError",
-    "Reply": "cgen.reply:Reply",
+    "Reply": "cgen.core.reply:Reply",
     "RequestError": "cgen_grammars:RequestError",
     "ToolCall": "cgen_grammars:ToolCall",
-    "dialect": "cgen_grammars.catalog:find",
-    "dialects": "cgen_grammars.catalog:names",
+    "dialect": "cgen_grammars.dialects.catalog:find",
+    "dialects": "cgen_grammars.dialects.catalog:names",
     "generate": "cgen.engine:generate",
-    "register_dialect": "cgen_grammars.catalog:register",
+    "register_dialect": "cgen_grammars.dialects.catalog:register",
 }
 __all__ = [
     "DEFAULT", "BusyError", "ClosedError", "Dialect", "Engine", "Event", "Guide", "InvalidCallError", "ModelError",

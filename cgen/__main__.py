@@ -1,5 +1,5 @@
 import sys
 
-from cgen.cli import main
+from cgen.cli.commands import main
 
 sys.exit(main())

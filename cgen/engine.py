@@ -11,18 +11,19 @@ import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from cgen.blocks import BlockPool, num_blocks_for
+from cgen.checkpoint import Checkpoint
+from cgen.core.blocks import BlockPool, num_blocks_for
+from cgen.core.limits import Limits
+from cgen.core.reply import Reply
+from cgen.core.request import Request
+from cgen.core.sequence import Sequence
 from cgen.defaults import DEFAULT
 from cgen.draft import Drafter
 from cgen.errors import ModelError
-from cgen.limits import Limits
-from cgen.loop import Loop
-from cgen.model import Checkpoint, load_runner
-from cgen.reply import Reply
-from cgen.request import Request
-from cgen.scheduler import Scheduler
-from cgen.sequence import Sequence
-from cgen.worker import Job, Load, Worker
+from cgen.model import load_runner
+from cgen.runtime.loop import Loop
+from cgen.runtime.scheduler import Scheduler
+from cgen.runtime.worker import Job, Load, Worker
 from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabulary, catalog, prepare_tools
 from cgen_kernels.types import BLOCK_SIZE
 

@@ -15,12 +15,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from cgen.checkpoint.files import INDEX_FILE, SINGLE_FILE, SMALL_FILES, Checkpoint, Progress
+from cgen.checkpoint.fp8 import FLOATS, quantize_weight, stored_scheme
 from cgen.errors import ModelError
-from cgen.model.assemble import FINISH_ON_LOAD
-from cgen.model.checkpoint import INDEX_FILE, SINGLE_FILE, SMALL_FILES, Checkpoint, Progress
-from cgen.model.scheme import FLOATS, quantize_weight, stored_scheme
-from cgen.model.skeleton import Role, expert_fields, roles, skeleton
-from cgen.model.sources import Sources
+from cgen.model.hf.assemble import FINISH_ON_LOAD
+from cgen.model.hf.skeleton import Role, expert_fields, roles, skeleton
+from cgen.model.hf.tensor_map import Sources
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from cgen.core.limits import Limits
+from cgen.core.reply import Reply
+from cgen.core.request import Request
 from cgen.defaults import DEFAULT
 from cgen.errors import BusyError, ClosedError
-from cgen.limits import Limits
-from cgen.reply import Reply
-from cgen.request import Request
 from cgen.server import create_app
 from cgen.server.failure import ENGINE_STATUSES
 from cgen_grammars import Event

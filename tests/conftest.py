@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench import outside
+from bench.data import packages
 
 
 @pytest.fixture(scope="session")
@@ -14,4 +14,4 @@ def smollm2_tokenizer():
 
 @pytest.fixture(scope="session")
 def llama3_tokenizer():
-    return outside.llama3_tokenizer()
+    return packages.llama3_tokenizer()

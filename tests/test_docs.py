@@ -13,8 +13,8 @@ import torch
 import cgen
 import cgen.engine
 import cgen.server
-from bench.http_server import running
-from cgen.cli import main
+from bench.harness.http_server import running
+from cgen.cli.commands import main
 from cgen_grammars import catalog
 from tiny import SMALL
 
@@ -85,7 +85,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, stand_ins, url):
     for source in blocks(page, "python"):
         source = re.sub(r"http://[\w.]+:\d+", url, source.replace(cgen.DEFAULT, SMALL))
         code = compile(source, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        # tests/test_server/test_ray.py runs Ray, under settings that keep it on this machine.
+        # tests/test_cgen/server/test_ray.py runs Ray, under settings that keep it on this machine.
         if not re.search(r"\bray\b", source) and inspect.iscoroutine(result := eval(code, namespace)):
             asyncio.run(result)
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from cgen.batch import Batch
-from cgen.blocks import num_blocks_for
-from cgen.sample import Draw
+from cgen.core.batch import Batch
+from cgen.core.blocks import num_blocks_for
+from cgen.core.sample import Draw
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GREEDY = Draw(0, 0, 1, 0, (0, 0, 0), needs_logits=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cgen.draft.clues import REACH, Clues
-from cgen.draft.odds import Guesses, Odds
-from cgen.draft.outline import Outline
-from cgen.sequence import Choice, Sequence
+from cgen.core.sequence import Choice, Sequence
+from cgen.draft.call_layout import Outline
+from cgen.draft.candidates import REACH, Clues
+from cgen.draft.scorer import Guesses, Odds
 from cgen_grammars import RequestError, Vocabulary
 
 MAX_DRAFT = 48  # tokens

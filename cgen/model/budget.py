@@ -2,11 +2,11 @@
 
 import torch
 
-from cgen.blocks import num_blocks_for
+from cgen.checkpoint.files import Checkpoint
+from cgen.core.blocks import num_blocks_for
+from cgen.core.limits import Limits
 from cgen.errors import ModelError
-from cgen.limits import Limits
 from cgen.model import memory
-from cgen.model.checkpoint import Checkpoint
 
 CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}  # of the memory that the weights leave free
 WORKING_BYTES = {"cpu": 0, "cuda": 2**30}  # kept from the cache, for the self-check, the graphs and a prompt's rows

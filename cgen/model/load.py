@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgen.batch import Batch
+from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint.fp8 import stored_scheme
+from cgen.checkpoint.weights import Weights
+from cgen.core.batch import Batch
+from cgen.core.limits import Limits
 from cgen.errors import ModelError
-from cgen.limits import Limits
-from cgen.model import fused, memory
+from cgen.model import memory
 from cgen.model.budget import Budget
-from cgen.model.checkpoint import Checkpoint
-from cgen.model.fused import Decoder
-from cgen.model.runner import FUSED, AnyRunner, Path, Route, Runner, compiling, require_self_check
-from cgen.model.scheme import stored_scheme
-from cgen.model.weights import Weights
+from cgen.model.fused.decoder import Decoder, head_dim, misfit, read_decoder, stored_misfit
+from cgen.model.fused.runner import FusedRunner
+from cgen.model.runner import FUSED, Path, Route, Runner, compiling, require_self_check
 from cgen_kernels import ops
 from cgen_kernels.types import BLOCK_SIZE, num_mask_words
 
@@ -46,16 +47,16 @@ def find_kernels(device: torch.device) -> ModuleType:
 
 def load_runner(
     checkpoint: Checkpoint, device_name: str, quantize: bool, limits: Limits, fastest: Path = "fused"
-) -> AnyRunner:
+) -> Runner:
     """A runner on the first path, from `fastest` on, that is right for the model."""
     device = find_device(device_name)
     budget = Budget(checkpoint, device, quantize or stored_scheme(checkpoint) is not None, limits)
     kernels = find_kernels(device)
     try:
-        misfit = fused.misfit(checkpoint) if fastest == "fused" else "the fused path was not asked for"
-        num_blocks = 0 if misfit else budget.count_blocks(memory.block_bytes(checkpoint, budget.is_fp8))
+        reason = misfit(checkpoint) if fastest == "fused" else "the fused path was not asked for"
+        num_blocks = 0 if reason else budget.count_blocks(memory.block_bytes(checkpoint, budget.is_fp8))
         weights = Weights(checkpoint, kernels, device, quantize)
-        reason = misfit or fused.stored_misfit(weights)
+        reason = reason or stored_misfit(weights)
         route = Route("stock" if fastest == "stock" else "packed", reason) if reason else FUSED
         # A thread keeps its OpenMP team until it ends, and a second team makes the loop's sleep between kernels.
         with ThreadPoolExecutor(1) as thread:
@@ -69,34 +70,36 @@ def load_runner(
         ) from error
 
 
-def _build(weights: Weights, budget: Budget, route: Route, num_blocks: int) -> AnyRunner:
+def _build(weights: Weights, budget: Budget, route: Route, num_blocks: int) -> Runner:
     """`num_blocks` is for the fused path, whose cache the config alone describes."""
-    runner: AnyRunner
+    runner: Runner
     if route == FUSED:
-        decoder, config, kernels = fused.read_decoder(weights), weights.checkpoint.config, weights.kernels
-        shape = config.num_hidden_layers, config.num_key_value_heads, fused.head_dim(config)
+        decoder, config, kernels = read_decoder(weights), weights.checkpoint.config, weights.kernels
+        shape = config.num_hidden_layers, config.num_key_value_heads, head_dim(config)
         cache = kernels.new_cache(num_blocks, *shape, budget.cache_dtype, weights.device)
         if hasattr(kernels, "sample"):
             return padded_runner(decoder, kernels, cache, budget.limits.max_batch, budget.max_context)
-        runner = Runner(decoder, kernels, cache)
+        runner = FusedRunner(decoder, kernels, cache)
     else:
-        from cgen.model.build import general_runner  # transformers' models take a while to import
+        from cgen.model.select.build import general_runner  # transformers' models take a while to import
 
         runner = general_runner(weights, budget, route)
-    if runner.route.path != "stock":
+    if runner.can_rewind:
         _warm_up(runner, budget.limits.num_threads)
     return runner
 
 
-def padded_runner(decoder: Decoder, kernels: ModuleType, cache: Tensor, max_batch: int, max_context: int) -> Runner:
+def padded_runner(
+    decoder: Decoder, kernels: ModuleType, cache: Tensor, max_batch: int, max_context: int
+) -> FusedRunner:
     """A runner on the Triton kernels, once they have agreed with the reference on the first layer and the head."""
-    from cgen.model.padded import PaddedRunner  # it imports triton, which only Linux has
+    from cgen.model.fused.graphs import PaddedRunner  # it imports triton, which only Linux has
 
     require_self_check(kernels, decoder.sublayers[:2], decoder.norm, decoder.head, cache)
     return PaddedRunner(decoder, kernels, cache, max_batch, max_context)
 
 
-def _warm_up(runner: AnyRunner, num_threads: int) -> None:
+def _warm_up(runner: Runner, num_threads: int) -> None:
     """Compile the kernels or load them from disk, and measure what a row of a draft costs on this machine."""
     mask = np.full(num_mask_words(runner.vocabulary_size), -1, np.int32)
 

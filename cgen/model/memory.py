@@ -5,8 +5,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from cgen.model.checkpoint import Checkpoint
-from cgen.model.fused import MODEL_TYPES, head_dim
+from cgen.checkpoint.files import Checkpoint
+from cgen.model.fused.decoder import MODEL_TYPES, head_dim
 from cgen_kernels.types import BLOCK_SIZE
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -30,7 +30,7 @@ def weight_bytes(checkpoint: Checkpoint, is_fp8: bool) -> int:
     config = checkpoint.config
     own_size = own_dtype(checkpoint).itemsize
     if config.model_type not in MODEL_TYPES:
-        from cgen.model.skeleton import count_bytes, skeleton  # transformers' models take a second to import
+        from cgen.model.hf.skeleton import count_bytes, skeleton  # transformers' models take a second to import
 
         return count_bytes(skeleton(checkpoint), 1 if is_fp8 else own_size, own_size)
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * head_dim(config)

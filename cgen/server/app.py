@@ -12,10 +12,10 @@ from starlette.routing import Route
 from cgen.server.access import Access
 from cgen.server.backend import Backend
 from cgen.server.body import MAX_BODY_BYTES
-from cgen.server.chat import ChatEndpoint
+from cgen.server.chat.endpoint import ChatEndpoint
+from cgen.server.encoding import json_response
 from cgen.server.failure import Failure
 from cgen.server.metrics import Metrics
-from cgen.server.wire import json_response
 
 
 def create_app(

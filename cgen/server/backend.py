@@ -1,8 +1,8 @@
 from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
-from cgen.reply import Reply
-from cgen.worker import Load
+from cgen.core.reply import Reply
+from cgen.runtime.worker import Load
 from cgen_grammars import Event
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.responses import Response
 
 from cgen.errors import BusyError, ClosedError
-from cgen.server.wire import json_response
+from cgen.server.encoding import json_response
 from cgen_grammars import RequestError
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from cgen_grammars.errors import RequestError
-from cgen_grammars.tools import Tool
+from cgen_grammars.tools.tool import Tool
 
 ReasoningState = Literal["optional", "open", "off"]  # "open": the prompt has opened the block
 

@@ -15,17 +15,18 @@ import triton
 from triton.runtime.interpreter import InterpretedFunction
 
 import cgen
-import cgen.model.experts
+import cgen.model.hf.experts
 import families
 import tiny
-from bench import gpu, gpu_model
-from cgen.batch import Batch
-from cgen.limits import Limits
-from cgen.model import Checkpoint
+from bench.gpu import random_llama
+from bench.gpu.__main__ import main
+from cgen.checkpoint import Checkpoint
+from cgen.core.batch import Batch
+from cgen.core.limits import Limits
+from cgen.model.fused.graphs import PaddedRunner
+from cgen.model.fused.runner import FusedRunner
 from cgen.model.load import load_runner, padded_runner
-from cgen.model.packed import PackedRunner
-from cgen.model.padded import PaddedRunner
-from cgen.model.runner import Runner
+from cgen.model.packed.runner import PackedRunner
 from cgen_kernels import cuda, ops
 from cgen_kernels.cuda import card, matmul
 from cgen_kernels.cuda.graphs import Graphs
@@ -45,7 +46,7 @@ REQUEST = {"messages": tiny.ask("Go"), "tools": [TOOL], "tool_choice": "required
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-    folder = tiny.save(tmp_path_factory.mktemp("tiny"), gpu_model.tokenizer(300), num_hidden_layers=1, **sizes)
+    folder = tiny.save(tmp_path_factory.mktemp("tiny"), random_llama.tokenizer(300), num_hidden_layers=1, **sizes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ops, "backend", lambda device: cuda)
         if not ON_GPU:  # the interpreter takes a row at a time
@@ -58,9 +59,9 @@ def load(tmp_path_factory):
 def model():
     """A decoder, and a function that makes a cache for it."""
     torch.manual_seed(0)
-    config = gpu_model.config("8b" if ON_GPU else "tiny")
+    config = random_llama.config("8b" if ON_GPU else "tiny")
     layout = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
-    return gpu_model.decoder(config, DEVICE), lambda: cuda.new_cache(40, *layout, torch.bfloat16, DEVICE)
+    return random_llama.decoder(config, DEVICE), lambda: cuda.new_cache(40, *layout, torch.bfloat16, DEVICE)
 
 
 def batch(*spans):
@@ -88,13 +89,13 @@ def test_a_mixture_replays_its_passes_with_the_logits_of_plain_ones(tmp_path, mo
     if not ON_GPU:
         monkeypatch.setattr(cuda, "self_check", lambda *model: None)
         monkeypatch.setattr(cgen.model.load, "_warm_up", lambda *arguments: None)
-    folder = families.save(tmp_path, "qwen3_moe", gpu_model.tokenizer(300), torch.bfloat16)
+    folder = families.save(tmp_path, "qwen3_moe", random_llama.tokenizer(300), torch.bfloat16)
     runner = load_runner(Checkpoint(str(folder)), DEVICE.type, True, Limits(max_batch=2, max_context=640))
     assert {size.num_rows for size in runner._steps} == {1, 16, 32, 64}
     for spans in [[(0, 3), (0, 2)], [(3, 4)]]:
         replayed = runner.logits(batch(*spans), None).clone()
         with monkeypatch.context() as patch:
-            patch.setattr(cgen.model.experts, "MAX_SINGLE_CHOICES", 0)
+            patch.setattr(cgen.model.hf.experts, "MAX_SINGLE_CHOICES", 0)
             torch.testing.assert_close(replayed, PackedRunner.logits(runner, batch(*spans), None))
 
 
@@ -108,7 +109,7 @@ def test_code_that_waits_for_the_card_is_not_captured():
 def test_padding_changes_neither_the_logits_nor_the_cache(model):
     decoder, new_cache = model
     caches = new_cache(), new_cache()
-    plain, padded = Runner(decoder, cuda, caches[0]), PaddedRunner(decoder, cuda, caches[1], 2, 640)
+    plain, padded = FusedRunner(decoder, cuda, caches[0]), PaddedRunner(decoder, cuda, caches[1], 2, 640)
     long = [[(0, 300)], [(300, 400)], [(400, 401), (0, 20)]] if ON_GPU else []
     for spans in [[(0, 3), (0, 2)], [(3, 4)], *long]:
         step = batch(*spans)
@@ -122,7 +123,7 @@ def test_padding_changes_neither_the_logits_nor_the_cache(model):
 @pytest.mark.skipif(ON_GPU, reason="a capture fails by itself if the host waits")
 def test_the_captured_step_reads_no_value_and_launches_every_kernel_variant(monkeypatch):
     """Tensors on the meta device have no values, so any look at one raises. The launches are only listed."""
-    meta, config, variants = torch.device("meta"), gpu_model.config("8b"), set()
+    meta, config, variants = torch.device("meta"), random_llama.config("8b"), set()
     config.num_hidden_layers = 1
 
     def launch(kernel, *arguments, **options):
@@ -132,7 +133,7 @@ def test_the_captured_step_reads_no_value_and_launches_every_kernel_variant(monk
     monkeypatch.setattr(InterpretedFunction, "run", launch)
     monkeypatch.setattr(Graphs, "capture", lambda graphs, function: (function(), function)[1])
     cache = cuda.new_cache(40, 1, config.num_key_value_heads, config.head_dim, torch.bfloat16, meta)
-    runner = PaddedRunner(gpu_model.decoder(config, meta), cuda, cache, 2, 640)
+    runner = PaddedRunner(random_llama.decoder(config, meta), cuda, cache, 2, 640)
     at_load = set(variants)
     assert {"_matmul_kernel", "_attention_kernel", "_merge_kernel", "_sample_kernel"} <= {each[0] for each in at_load}
     for spans in [[(0, 600)], [(0, 100), (300, 301)], [(0, 1)] * 3, [(300, 302)] * 20]:  # none fits a graph
@@ -189,8 +190,8 @@ def test_running_out_of_memory_in_a_pass_is_explained(model, monkeypatch):
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="on a CPU, older torch._scaled_mm takes no scale per row")
 def test_the_benchmark_runs_at_a_tiny_size(tmp_path):
     with pytest.raises(SystemExit):
-        gpu.main(["--shape", "tiny"])  # it must not pass for a real result
-    gpu.main(["--shape", "tiny", "--out", str(tmp_path / "gpu.json")])
+        main(["--shape", "tiny"])  # it must not pass for a real result
+    main(["--shape", "tiny", "--out", str(tmp_path / "gpu.json")])
     results = json.loads((tmp_path / "gpu.json").read_text())
     assert results["device"] and 0 < results["bandwidth_share"] < 1
     speeds = {name: value for name, value in results.items() if name.endswith("tokens_per_second")}

@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from cgen_grammars.shape import Bound, Number, has_multiple
+from cgen_grammars.schema.shape import Bound, Number, has_multiple
 from cgen_grammars.syntax.rules import Detail, Rules, either
 
 # Digits are limited so that a model cannot go on for ever, and every number fits a float.

@@ -8,7 +8,7 @@ import enum
 import json
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from cgen_grammars.shape import Object
+from cgen_grammars.schema.shape import Object
 
 ANYTHING = "/(?s:.*)/"
 NUM_BITS = 64  # in a rule's parameter

@@ -9,7 +9,7 @@ from typing import Literal
 
 import regex
 
-from cgen_grammars.pattern import (
+from cgen_grammars.schema.pattern import (
     EVERY_CHARACTER,
     Ranges,
     Spelling,
@@ -19,7 +19,7 @@ from cgen_grammars.pattern import (
     subtract,
     to_mask,
 )
-from cgen_grammars.shape import Text
+from cgen_grammars.schema.shape import Text
 from cgen_grammars.syntax.cursor import Cursor, Emit, MalformedError, Reading
 from cgen_grammars.syntax.rules import Detail, Rules, either, literal
 

@@ -8,13 +8,15 @@ from typing import Any
 import regex
 
 from cgen_grammars.errors import RequestError
-from cgen_grammars.pattern import EVERY_CHARACTER, character_class
-from cgen_grammars.schema import Schema
-from cgen_grammars.shape import Array, Constant, Number, Object, Option, Text, is_string, type_of
+from cgen_grammars.schema.pattern import EVERY_CHARACTER, character_class
+from cgen_grammars.schema.schema import Schema
+from cgen_grammars.schema.shape import Array, Constant, Number, Object, Option, Text, is_string, type_of
+from cgen_grammars.schema.validate import load
 from cgen_grammars.syntax.cursor import GAP, Cursor, Emit, Reading
 from cgen_grammars.syntax.literals import JSON, MAX_KEY_LENGTH, PYTHON, Literals
 from cgen_grammars.syntax.numbers import ANY_NUMBER
 from cgen_grammars.syntax.rules import ANYTHING, Rules, either, literal
+from cgen_grammars.syntax.slots import loose_pattern
 from cgen_grammars.syntax.strings import (
     ANY_CHARACTER,
     dump_string,
@@ -23,8 +25,6 @@ from cgen_grammars.syntax.strings import (
     spelling_without,
     text_expression,
 )
-from cgen_grammars.syntax.template import loose_pattern
-from cgen_grammars.validate import load
 
 _MAX_READINGS = 256
 

@@ -1,0 +1,134 @@
+"""The GPU benchmark: Llama-3.1-8B's shape with random weights. It needs no network and no model."""
+
+import argparse
+import itertools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from bench.gpu import matmul, random_llama, step
+from cgen.core.blocks import num_blocks_for
+from cgen.model.fused.decoder import Decoder
+from cgen.model.load import padded_runner
+from cgen_grammars import Vocabulary
+from cgen_kernels import cuda
+from cgen_kernels.types import BLOCK_SIZE
+
+FOLDER = Path(__file__).parents[1]
+RESULTS, RECORDING = FOLDER / "results" / "gpu.json", FOLDER / "gpu" / "recorded_passes.json"
+CONTEXT = 2048
+TIME_LIMIT = 450  # seconds; the peers get what our own measurements leave
+METHOD = (
+    "Weights are random. Tool calls are a replay: the pass widths of real replies, recorded on the CPU, with a real "
+    "mask over a made-up vocabulary at each choice. It leaves out prompts, guessing drafts and parsing. "
+    "transformers runs bf16 weights, greedily."
+)
+
+
+class Effort(NamedTuple):
+    long_prompt: int
+    short_prompt: int
+    num_tokens: int
+    row_counts: tuple[int, ...]
+    copy_bytes: int
+    repeats: int
+    runs: int
+    max_passes: int | None
+
+
+EFFORTS = {
+    "8b": Effort(1000, 128, 128, (1, 16, 1000), 2**31, 20, 5, None),
+    "tiny": Effort(5, 3, 3, (1,), 2**16, 1, 1, 2),
+}
+
+
+def measure(shape: str, device: torch.device) -> Iterator[dict[str, Any]]:
+    """The results in parts, so that a late failure does not lose the early ones."""
+    config, effort = random_llama.config(shape), EFFORTS[shape]
+    bandwidth = matmul.bandwidth(device, effort.copy_bytes, effort.repeats)
+    decoder = random_llama.decoder(config, device)
+    layout = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
+    cache = cuda.new_cache(num_blocks_for(CONTEXT), *layout, torch.bfloat16, device)
+    runner = padded_runner(decoder, cuda, cache, 1, CONTEXT)
+    vocabulary = Vocabulary(random_llama.tokenizer(config.vocab_size), config.vocab_size, [config.vocab_size - 1])
+
+    prompt_seconds, _ = step.median_decode(runner, vocabulary, effort.long_prompt, 2, effort.runs)
+    _, token_seconds = step.median_decode(runner, vocabulary, effort.short_prompt, effort.num_tokens, effort.runs)
+    mean_context = effort.short_prompt + effort.num_tokens // 2
+    bytes_read = _weight_bytes(decoder) + cache[0].nbytes // BLOCK_SIZE * mean_context
+    recording = json.loads(RECORDING.read_text())
+    replies = [{"passes": reply["passes"][: effort.max_passes]} for reply in recording["replies"][: effort.max_passes]]
+    yield {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter",
+        "shape": shape,
+        "versions": {"torch": torch.__version__, "triton": triton.__version__},
+        "method": METHOD,
+        "recorded_with": recording["model"],
+        "bandwidth_bytes_per_second": bandwidth,
+        "bandwidth_share": bytes_read / token_seconds / bandwidth,
+        "plain_tokens_per_second": 1 / token_seconds,
+        "prompt_tokens": effort.long_prompt,
+        "prompt_seconds": prompt_seconds,
+    }
+    yield {"tool_call_tokens_per_second": step.replay(runner, vocabulary, replies)}
+    yield {"matmuls": matmul.compare(decoder, effort.row_counts, effort.repeats)}
+
+
+def _weight_bytes(decoder: Decoder) -> int:
+    return decoder.head.data.nbytes + sum(
+        each.expand.data.nbytes + each.project.data.nbytes for each in decoder.sublayers
+    )
+
+
+def _peers(shape: str, device: torch.device, deadline: float) -> Iterator[dict[str, Any]]:
+    torch.cuda.empty_cache()
+    for mode in ["eager", "compiled"]:
+        yield {f"transformers_{mode}_tokens_per_second": _peer(shape, device, mode, deadline - time.monotonic())}
+
+
+def _peer(shape: str, device: torch.device, mode: str, timeout: float) -> float | str:
+    """Tokens a second, or why there is no figure."""
+    effort = EFFORTS[shape]
+    arguments = map(str, [shape, device, effort.short_prompt, effort.num_tokens, mode])
+    try:
+        run = subprocess.run(
+            [sys.executable, "-m", "bench.gpu.peer", *arguments],
+            cwd=FOLDER.parent,
+            capture_output=True,
+            text=True,
+            timeout=max(timeout, 1),
+        )
+    except subprocess.TimeoutExpired:
+        return f"not finished within {timeout:.0f} s"
+    return f"failed: {run.stderr[-300:]}" if run.returncode else float(run.stdout.split()[-1])
+
+
+def main(arguments: list[str] | None = None) -> None:
+    deadline = time.monotonic() + TIME_LIMIT
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser.add_argument("--shape", choices=EFFORTS, default="8b")
+    parser.add_argument("--out", type=Path, default=RESULTS, metavar="FILE")
+    options = parser.parse_args(arguments)
+    device = torch.device("cpu" if triton.knobs.runtime.interpret else "cuda")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no GPU")
+    if options.out.resolve() == RESULTS.resolve() and (device.type, options.shape) != ("cuda", "8b"):
+        parser.error(f"only the 8b shape on a GPU may write {RESULTS.name}; give --out")
+
+    results: dict[str, Any] = {}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for part in itertools.chain(measure(options.shape, device), _peers(options.shape, device, deadline)):
+        results |= part
+        options.out.write_text(json.dumps(results, indent=1) + "\n")
+    print(options.out.read_text())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What runs, times and scores the sides of a benchmark."""

@@ -1,0 +1,78 @@
+"""What the benchmark commands share: options, the record of the machine, and how they fail."""
+
+import argparse
+import contextlib
+import platform
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import joblib
+
+import cgen
+from bench.peers import llama_cpp
+
+RUNS = Path(__file__).parents[1] / "runs"
+
+
+class BenchError(ValueError):
+    """Something that the user can put right."""
+
+
+def natural(text: str) -> int:
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if not natural(text):
+        raise ValueError(text)
+    return int(text)
+
+
+def parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(prog=f"python -m bench.{name}", description=description)
+    options.add_argument("--model", default=cgen.DEFAULT, help="a hub name or a folder")
+    options.add_argument("--threads", type=positive, default=joblib.cpu_count(only_physical_cores=True))
+    options.add_argument("--out", type=Path, default=RUNS / time.strftime(f"{name}-%Y%m%d-%H%M%S"), metavar="FOLDER")
+    llama_cpp.add_options(options)
+    return options
+
+
+def setting(options: argparse.Namespace) -> dict[str, Any]:
+    """What a figure must be quoted with."""
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    processor = named[1] if named else platform.processor() or platform.machine()
+    return {
+        "model": options.model,
+        "processor": processor,
+        "threads": options.threads,
+        "llama_args": options.llama_args,
+    }
+
+
+def caption(setting: dict[str, Any]) -> str:
+    return f"{Path(setting['model']).name} on {setting['processor']}, threads: {setting['threads']}"
+
+
+def llama_server(options: argparse.Namespace, context: int) -> contextlib.AbstractContextManager[str | None]:
+    """The peer's URL, or None if no server was given."""
+    if not options.llama_server:
+        return contextlib.nullcontext()
+    return llama_cpp.serve(
+        options.llama_server, options.gguf, context=context, threads=options.threads, arguments=options.llama_args
+    )
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (BenchError, llama_cpp.LlamaError, cgen.ModelError, cgen.RequestError, OSError) as error:
+        raise SystemExit(f"error: {error}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

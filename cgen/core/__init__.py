@@ -1,0 +1,1 @@
+"""The types that one request is made of, from its options to its reply."""

@@ -1,0 +1,37 @@
+"""Who may reuse how much of the tokens in a cache."""
+
+import bisect
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Owner(NamedTuple):
+    """A request's `cache_scope` and `cache_salt`."""
+
+    scope: str | None = None
+    salt: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class CachedText:
+    """A sequence's tokens, in pieces: the tool list, each message and each reply.
+
+    Reuse shows in usage and in time. It ends only where a piece does, so nobody can guess a piece token by token.
+    """
+
+    tokens: np.ndarray  # int32
+    cuts: tuple[int, ...]  # where pieces end, in order
+    num_public: int  # the tokens before the first message, which any owner may reuse
+    num_opening: int  # the tokens before the first question, which many conversations share
+    owner: Owner
+
+    def num_reusable(self, reader: "CachedText") -> int:
+        is_own = self.owner == reader.owner
+        length = min(len(self.tokens) if is_own else self.num_public, len(reader.tokens))
+        num_same = int(np.append(self.tokens[:length] != reader.tokens[:length], True).argmax())
+        if is_own and self.owner.salt is not None:
+            return num_same
+        num_pieces = bisect.bisect_right(self.cuts, num_same)
+        return self.cuts[num_pieces - 1] if num_pieces else 0

@@ -1,0 +1,115 @@
+"""Masked logits to a token. The draw depends only on the seed and the place, never on how passes were cut."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from cgen.core.request import Request
+from cgen.core.sequence import Pick, Sequence
+from cgen.errors import ModelError
+
+# A call that failed its check would come out the same again, so each further attempt is hotter.
+RESAMPLE_TEMPERATURES = (0.0, 0.7, 1.0, 1.4, 2.0)
+
+
+class Draw(NamedTuple):
+    """How one token is to be drawn. It is known before the logits are, so a device can do it."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    key: tuple[int, int, int]
+    needs_logits: bool  # on the host, for penalties or log probabilities
+
+    @classmethod
+    def of(cls, sequence: Sequence, num_ahead: int = 0) -> Self:
+        """For the pick that comes `num_ahead` tokens after the sequence's next."""
+        request = sequence.request
+        return cls(
+            max(request.temperature, RESAMPLE_TEMPERATURES[sequence.attempt]),
+            *((0, 1.0, 0.0) if sequence.attempt else (request.top_k, request.top_p, request.min_p)),
+            (sequence.seed % 2**64, len(sequence.picks) + num_ahead, sequence.num_resamples),
+            _has_penalties(request) or _has_logprobs(request),
+        )
+
+    def generator(self) -> np.random.Generator:
+        return np.random.default_rng(self.key)
+
+
+class Outcome(NamedTuple):
+    """What a pass gives for one choice."""
+
+    logits: np.ndarray | None  # fp32 [vocabulary], -inf where the grammar forbids a token
+    token: int | None = None  # if the device has drawn one; negative if the best logit is not finite
+
+
+def sample(outcome: Outcome, sequence: Sequence) -> Pick:
+    request, (logits, token) = sequence.request, outcome
+    if token is None or _has_penalties(request):
+        assert logits is not None
+        token = _draw_token(_penalize(logits, sequence), Draw.of(sequence))
+    if token < 0:
+        raise ModelError("the model's logits are not finite; its weights are damaged or overflow their type")
+    if not _has_logprobs(request):
+        return Pick(token, "sampled")
+    assert logits is not None
+    logprobs = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    count = min(request.top_logprobs, len(logprobs) - 1)
+    best = sorted(np.argpartition(-logprobs, count)[:count].tolist(), key=lambda other: -logprobs[other])
+    alternatives = tuple((other, float(logprobs[other])) for other in best if logprobs[other] > -np.inf)
+    return Pick(token, "sampled", float(logprobs[token]), alternatives)
+
+
+def _has_logprobs(request: Request) -> bool:
+    return bool(request.logprobs or request.top_logprobs)
+
+
+def _has_penalties(request: Request) -> bool:
+    return any(
+        (request.presence_penalty, request.frequency_penalty, request.logit_bias, request.repetition_penalty != 1)
+    )
+
+
+def _draw_token(scores: np.ndarray, draw: Draw) -> int:
+    best = int(scores.argmax())
+    if not np.isfinite(scores[best]):
+        return -1
+    if not draw.temperature:
+        return best
+    with np.errstate(over="ignore"):
+        weights = np.exp((scores - scores[best]) / max(draw.temperature, 1e-30))
+    kept = _likeliest(weights, draw)
+    totals = weights[kept].cumsum(dtype=np.float64)
+    return int(kept[totals.searchsorted(draw.generator().random() * totals[-1], side="right")])
+
+
+def _penalize(logits: np.ndarray, sequence: Sequence) -> np.ndarray:
+    request = sequence.request
+    if not _has_penalties(request):
+        return logits
+    scores = logits.copy()
+    if (penalty := request.repetition_penalty) != 1:
+        seen = np.array(sequence.tokens)
+        scores[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    if request.presence_penalty or request.frequency_penalty:
+        written, counts = np.unique(np.array(sequence.tokens[sequence.num_prompt :], int), return_counts=True)
+        scores[written] -= request.presence_penalty + request.frequency_penalty * counts
+    if request.logit_bias:
+        scores[list(request.logit_bias)] += list(request.logit_bias.values())
+    return scores
+
+
+def _likeliest(weights: np.ndarray, draw: Draw) -> np.ndarray:
+    """The tokens that pass top_k, top_p and min_p, in transformers' order of filters. The best has weight 1."""
+    kept = np.flatnonzero(weights)
+    if 0 < draw.top_k < len(kept):
+        kept = kept[np.argpartition(-weights[kept], draw.top_k)[: draw.top_k]]
+    if draw.top_p < 1:
+        total = weights[kept].sum(dtype=np.float64)
+        # Tokens this light cannot add up to the tail that top_p drops, so they need no sorting.
+        kept = kept[weights[kept] >= min(1, (1 - draw.top_p) * total / len(kept))]
+        kept = kept[np.argsort(-weights[kept], kind="stable")]
+        kept = kept[: weights[kept].cumsum(dtype=np.float64).searchsorted(draw.top_p * total) + 1]
+    return kept[weights[kept] >= draw.min_p] if draw.min_p else kept

@@ -1,0 +1,1 @@
+"""Llama-shaped models on cgen's own decoder."""

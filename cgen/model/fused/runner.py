@@ -1,0 +1,61 @@
+"""A whole Batch in one pass over the model."""
+
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cgen.core.batch import Batch
+from cgen.core.sample import Draw, Outcome
+from cgen.model.fused.decoder import Decoder
+from cgen.model.runner import FUSED, Runner, copy_block, stack_masks
+from cgen_kernels import ops
+from cgen_kernels.types import Rows
+
+
+class FusedRunner(Runner):
+    def __init__(self, decoder: Decoder, kernels: ModuleType, cache: Tensor) -> None:
+        self.vocabulary_size, self.num_blocks = decoder.head.num_outputs, len(cache)
+        self.route = FUSED
+        self._decoder, self._kernels, self._cache = decoder, kernels, cache
+        self._whole = ops.stack(kernels, decoder.sublayers)
+        # The last MLP feeds nothing but the logits, so only rows that need them go through it.
+        self._body, self._tail = ops.stack(kernels, decoder.sublayers[:-1]), ops.stack(kernels, decoder.sublayers[-1:])
+
+    def read(self, batch: Batch) -> Tensor:
+        """Gives fp32 [len(batch.logit_rows), width]."""
+        tensors = [self._send(array) for array in self._arrays(batch)]
+        return self._read(tensors, batch.size.max_query_length, wants_all=len(batch.logit_rows) == len(batch.tokens))
+
+    def choose(self, hidden: Tensor, masks: list[np.ndarray | None], draws: list[Draw]) -> list[Outcome]:
+        """This runner leaves the draws to the host."""
+        if not masks:
+            return []
+        stacked = None if (words := stack_masks(masks)) is None else self._send(words)
+        logits = self._kernels.head(hidden, self._decoder.head, self._decoder.norm, stacked)
+        return [Outcome(row) for row in logits.cpu().numpy()]
+
+    def copy_block(self, source: int, target: int) -> None:
+        copy_block(self._cache, source, target)
+
+    def use_threads(self, count: int) -> None:
+        if hasattr(self._kernels, "use_threads"):
+            self._kernels.use_threads(count)
+
+    def _arrays(self, batch: Batch) -> list[np.ndarray]:
+        angles = batch.positions[:, None].astype(np.float32) * self._decoder.frequencies
+        cos, sin = (wave(angles) * np.float32(self._decoder.rope_factor) for wave in (np.cos, np.sin))
+        return [*batch.arrays, cos, sin]
+
+    def _read(self, tensors: list[Tensor], max_query_length: int, wants_all: bool = False) -> Tensor:
+        tokens, logit_rows, positions, query_starts, block_tables, cos, sin = tensors
+        rows = Rows(positions, query_starts, block_tables, cos, sin, max_query_length)
+        x = self._kernels.embed(tokens, self._decoder.embedding)
+        if wants_all:
+            return self._whole(x, rows, self._cache)
+        x = self._body(x, rows, self._cache)
+        return self._tail(x.index_select(0, logit_rows), rows, self._cache) if len(logit_rows) else x[:0]
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._cache.device)

@@ -1,0 +1,1 @@
+"""A module of transformers on cgen's KV cache, with all requests in one pass."""

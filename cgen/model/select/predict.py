@@ -1,0 +1,48 @@
+"""The fastest way to run a model, as far as its config tells. `probe` has the last word."""
+
+from typing import Any
+
+from cgen.checkpoint.files import Checkpoint
+from cgen.model.fused import decoder
+from cgen.model.hf.skeleton import skeleton
+from cgen.model.runner import FUSED, Route
+
+PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def foresee(checkpoint: Checkpoint, max_context: int) -> Route:
+    if not (misfit := decoder.misfit(checkpoint)):
+        return FUSED
+    if reason := needs_stock(skeleton(checkpoint), max_context):
+        return Route("stock", reason)
+    return Route("packed", misfit)
+
+
+def needs_stock(model: Any, max_context: int) -> str | None:
+    """Why the model cannot be packed, if that shows without running it."""
+    config = model.config.get_text_config()
+    if others := sorted(set(getattr(config, "layer_types", None) or ()) - PLAIN_LAYERS):
+        return f"it has layers of the type {others[0]}"
+    if not model._can_set_attn_implementation():
+        return "it does not use transformers' attention interface"
+    if has_softcap(config):
+        return "it caps its attention scores"
+    if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
+        return "its attention has sinks"
+    if (switch := rope_switch(config)) and switch < max_context:
+        return f"its rotation changes after {switch:,} tokens, and max_context is more than that"
+    return None
+
+
+def has_softcap(config: Any) -> bool:
+    """Of transformers' implementations only the eager one applies it, and it hardly shows in small scores."""
+    return bool(getattr(config, "attn_logit_softcapping", None))
+
+
+def rope_switch(config: Any) -> int | None:
+    """The length past which the whole sequence is rotated in another way."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    for each in (settings, *settings.values()):  # there may be settings for each type of layer
+        if isinstance(each, dict) and (each.get("rope_type") == "longrope" or each.get("long_mscale")):
+            return int(each["original_max_position_embeddings"])
+    return None

@@ -1,0 +1,20 @@
+"""JSON as a response, or as one event of a stream."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.responses import Response
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(body), status, headers, "application/json")
+
+
+def stream_event(body: Any) -> bytes:
+    return b"data: " + _encode(body) + b"\n\n"
+
+
+def _encode(body: Any) -> bytes:
+    # ASCII, because some clients split a stream at U+2028, and an error may quote a lone surrogate.
+    return json.dumps(body, separators=(",", ":")).encode()

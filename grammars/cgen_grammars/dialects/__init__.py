@@ -1,0 +1,1 @@
+"""The known tool-call formats, by name."""

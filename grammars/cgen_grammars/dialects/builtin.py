@@ -1,0 +1,322 @@
+"""The built-in dialects. Data only."""
+
+from dataclasses import replace
+
+from cgen_grammars.dialects.dialect import Dialect
+from cgen_grammars.syntax import JSON, JSON_WORDS, PYTHON, PYTHON_WORDS, Keywords, Literals, Quote, Tagged
+from cgen_grammars.syntax.call_form import BareCode, Form, Markers
+
+_CALL = '{"name": "$name", "arguments": $arguments}'
+_NAME_LAST = '{"arguments": $arguments, "name": "$name"}'
+
+_THINK = Markers("<think>", "</think>")
+_THINK_LINE = replace(_THINK, after="\n")
+_THINK_PARAGRAPH = replace(_THINK, after="\n\n")
+
+_IM_END = ("<|im_end|>",)
+_GLM_STOPS = ("<|observation|>", "<|user|>")
+_DEEPSEEK_STOPS = ("<｜end▁of▁sentence｜>",)
+_LLAMA3_STOPS = ("<|eot_id|>", "<|eom_id|>")
+
+
+def _array(opener: str, closer: str = "", call: str = _CALL) -> Form:
+    return Form(call, open=opener + "[", separator=", ", close="]" + closer)
+
+
+# A. JSON in tags
+
+_LLAMA3_CALLS = (
+    '{"name": "$name", "parameters": $arguments}',
+    '{"type": "function", "name": "$name", "parameters": $arguments}',
+)
+_LLAMA3_FORMS = (
+    *(Form(call, unmarked=True) for call in _LLAMA3_CALLS),
+    *(Form(call, open="<|python_tag|>") for call in _LLAMA3_CALLS),
+)
+_GRANITE_VALUES = Literals(indent_level=2)
+
+_JSON_IN_TAGS = (
+    Dialect(
+        "hermes",
+        Form(f"<tool_call>\n{_CALL}\n</tool_call>", separator="\n"),
+        variants=(Form(f"<tool_call>\n{_NAME_LAST}\n</tool_call>", separator="\n", read_only=True),),
+        reasoning=_THINK_PARAGRAPH,
+        stop_tokens=_IM_END,
+        aliases=("qwen3_json",),
+    ),
+    Dialect(
+        "glm5_json",
+        Form(f"<|tool_call|>\n{_CALL}\n<|end_tool_call|>", separator="\n"),
+        reasoning=_THINK_LINE,
+        stop_tokens=_GLM_STOPS,
+    ),
+    Dialect(
+        "llama3_json",
+        _LLAMA3_FORMS[0],
+        variants=_LLAMA3_FORMS[1:],
+        stop_tokens=_LLAMA3_STOPS,
+        max_calls=1,
+        aliases=("llama4_json",),
+    ),
+    Dialect(
+        "minimax",
+        Form(_CALL, open="<tool_calls>\n", separator="\n", close="\n</tool_calls>"),
+        reasoning=_THINK_LINE,
+        stop_tokens=("<end_of_sentence>",),
+    ),
+    Dialect("smollm2", replace(_array("<tool_call>", "</tool_call>"), may_be_empty=True), stop_tokens=_IM_END),
+    Dialect(
+        "hunyuan_a13b",
+        _array("<tool_calls>", "</tool_calls>"),
+        reasoning=replace(_THINK, after="\n<answer>\n"),
+        answer=Markers("助手：", optional=True),
+        ending="\n</answer>",
+        stop_tokens=("<|eos|>",),
+    ),
+    Dialect(
+        "mistral",
+        _array("[TOOL_CALLS]", call='{"name": "$name", "arguments": $arguments, "id": "$id"}'),
+        variants=(_array("[TOOL_CALLS]"), _array("[TOOL_CALLS] ")),
+        stop_tokens=("</s>",),
+    ),
+    Dialect(
+        "granite",
+        Form(
+            '\n    {\n        "name": "$name",\n        "arguments": $arguments\n    }',
+            _GRANITE_VALUES,
+            open="<|tool_call|>[",
+            separator=",",
+            close="\n]",
+        ),
+        variants=(
+            replace(_array("<|tool_call|>"), syntax=_GRANITE_VALUES),
+            replace(_array("<tool_call>"), syntax=_GRANITE_VALUES, read_only=True),
+        ),
+        stop_tokens=("<|end_of_text|>",),
+    ),
+    Dialect(
+        "phi4_mini",
+        _array("functools"),
+        variants=(_array("<|tool_call|>", "<|/tool_call|>"),),
+        stop_tokens=("<|end|>",),
+        aliases=("phi4_mini_json",),
+    ),
+    Dialect(
+        "command_r",
+        Form(
+            '{"tool_call_id": "$index", "tool_name": "$name", "parameters": $arguments}',
+            open="<|START_ACTION|>[\n    ",
+            separator=",\n    ",
+            close="\n]<|END_ACTION|>",
+        ),
+        reasoning=Markers("<|START_THINKING|>", "<|END_THINKING|>"),
+        answer=Markers("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
+        stop_tokens=("<|END_OF_TURN_TOKEN|>",),
+        aliases=("cohere_command3",),
+    ),
+    Dialect(
+        "apertus",
+        _array("<|tools_prefix|>", "<|tools_suffix|>", '{"$name": $arguments}'),
+        reasoning=Markers("<|inner_prefix|>", "<|inner_suffix|>"),
+        stop_tokens=("<|assistant_end|>",),
+    ),
+)
+
+# B. A name header, then JSON
+
+_DEEPSEEK_V31 = Form(
+    "<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>",
+    open="<｜tool▁calls▁begin｜>",
+    close="<｜tool▁calls▁end｜>",
+)
+
+_NAME_HEADERS = (
+    Dialect(
+        "deepseek_v3",
+        replace(
+            _DEEPSEEK_V31,
+            call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```<｜tool▁call▁end｜>",
+            separator="\n",
+        ),
+        reasoning=_THINK_LINE,
+        stop_tokens=_DEEPSEEK_STOPS,
+    ),
+    Dialect("deepseek_v31", _DEEPSEEK_V31, reasoning=_THINK, stop_tokens=_DEEPSEEK_STOPS),
+    Dialect(
+        "kimi_k2",
+        Form(
+            "<|tool_call_begin|>functions.$name:$index<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
+            open="<|tool_calls_section_begin|>",
+            close="<|tool_calls_section_end|>",
+        ),
+        reasoning=_THINK,
+        stop_tokens=_IM_END,
+    ),
+    Dialect(
+        "mistral_v11",
+        Form("[TOOL_CALLS]$name[ARGS]$arguments"),
+        variants=(
+            Form("[TOOL_CALLS]$name[CALL_ID]$id[ARGS]$arguments"),
+            Form("[TOOL_CALLS]$name$arguments", read_only=True),
+        ),
+        reasoning=Markers("[THINK]", "[/THINK]"),
+        stop_tokens=("</s>",),
+    ),
+)
+
+# C. A tag for each argument
+
+_INVOKE = Form('<invoke name="$name">\n$arguments</invoke>\n', Tagged('<parameter name="$key">$value</parameter>\n'))
+_DSML_TAG = '<｜DSML｜parameter name="$key" string="{}">$value</｜DSML｜parameter>\n'
+
+
+def _dsml(name: str, block: str) -> Dialect:
+    form = Form(
+        '<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>\n',
+        Tagged(_DSML_TAG.format("false"), string_tag=_DSML_TAG.format("true"), empty="\n"),
+        open=f"\n\n<｜DSML｜{block}>\n",
+        close=f"</｜DSML｜{block}>",
+    )
+    return Dialect(name, form, reasoning=_THINK, stop_tokens=_DEEPSEEK_STOPS)
+
+
+_TAGGED = (
+    Dialect(
+        "qwen3_coder",
+        Form(
+            "<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>",
+            Tagged("<parameter=$key>\n$value\n</parameter>\n", scalars=Literals(words=(PYTHON_WORDS, JSON_WORDS))),
+            separator="\n",
+        ),
+        reasoning=_THINK_PARAGRAPH,
+        stop_tokens=_IM_END,
+        aliases=("qwen3_xml",),
+    ),
+    Dialect(
+        "seed_oss",
+        Form(
+            "<seed:tool_call>\n<function=$name>\n$arguments</function>\n</seed:tool_call>",
+            Tagged("<parameter=$key>$value</parameter>\n", replace(PYTHON, like_repr=True)),
+            separator="\n",
+        ),
+        reasoning=Markers("<seed:think>", "</seed:think>", after="\n"),
+        stop_tokens=("<seed:eos>",),
+    ),
+    Dialect(
+        "minimax_m2",
+        replace(_INVOKE, open="\n<minimax:tool_call>\n", close="</minimax:tool_call>"),
+        reasoning=_THINK_PARAGRAPH,
+        stop_tokens=("[e~[",),
+    ),
+    Dialect(
+        "minimax_invoke",
+        replace(_INVOKE, open="<tool_call>\n", close="</tool_call>"),
+        reasoning=_THINK_LINE,
+        stop_tokens=("[e~[",),
+    ),
+    _dsml("deepseek_v32", "function_calls"),
+    _dsml("deepseek_v4", "tool_calls"),
+    Dialect(
+        "glm45",
+        Form(
+            "\n<tool_call>$name\n$arguments</tool_call>",
+            Tagged("<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n"),
+        ),
+        reasoning=replace(_THINK, before="\n"),
+        stop_tokens=_GLM_STOPS,
+    ),
+    Dialect(
+        "glm47",
+        Form("<tool_call>$name$arguments</tool_call>", Tagged("<arg_key>$key</arg_key><arg_value>$value</arg_value>")),
+        reasoning=_THINK,
+        stop_tokens=_GLM_STOPS,
+    ),
+)
+
+# D. Call literals
+
+_PYTHONIC = Form("$name($arguments)", Keywords(), open="[", separator=", ", close="]")
+
+_CALL_LITERALS = (
+    Dialect(
+        "llama4_pythonic",
+        replace(_PYTHONIC, unmarked=True),
+        variants=(replace(_PYTHONIC, open="<|python_start|>[", close="]<|python_end|>"),),
+        stop_tokens=("<|eot|>", "<|eom|>"),
+        aliases=("pythonic",),
+    ),
+    Dialect(
+        "lfm2",
+        replace(
+            _PYTHONIC,
+            syntax=Keywords(replace(PYTHON, quotes=PYTHON.quotes[::-1]), containers=JSON),
+            open="<|tool_call_start|>[",
+            close="]<|tool_call_end|>",
+        ),
+        reasoning=_THINK,
+        stop_tokens=_IM_END,
+    ),
+    Dialect(
+        "llama3_builtin",
+        Form(
+            "$name.call($arguments)",
+            Keywords(Literals((Quote('"', escapes=None),)), only_strings=True),
+            open="<|python_tag|>",
+            builtin=True,
+        ),
+        variants=_LLAMA3_FORMS,
+        bare_code=BareCode("<|python_tag|>", tool="code_interpreter", key="code"),
+        stop_tokens=_LLAMA3_STOPS,
+        max_calls=1,
+    ),
+    Dialect(
+        "gemma4",
+        Form(
+            "<|tool_call>call:$name$arguments<tool_call|>",
+            Literals(
+                (Quote('<|"|>', escapes=None),),
+                (JSON_WORDS, ("true", "false", "None")),
+                comma=",",
+                colon=":",
+                bare_keys=True,
+            ),
+        ),
+        reasoning=Markers("<|channel>thought", "<channel|>"),
+        stop_tokens=("<|tool_response>", "<turn|>"),
+    ),
+    Dialect(
+        "olmo3",
+        Form(
+            "$name($arguments)",
+            Keywords(Literals(words=(JSON_WORDS, PYTHON_WORDS))),
+            open="<function_calls>",
+            separator="\n",
+            close="</function_calls>",
+        ),
+        reasoning=_THINK,
+        stop_tokens=_IM_END,
+    ),
+)
+
+# E. Channel headers
+
+_NEXT_MESSAGE = "<|start|>assistant"
+
+_CHANNELS = (
+    Dialect(
+        "gpt_oss",
+        Form(" to=functions.$name<|channel|>commentary json<|message|>$arguments", unmarked=True),
+        variants=tuple(
+            Form(f"<|channel|>commentary to=functions.$name{kind}<|message|>$arguments", unmarked=True)
+            for kind in (" <|constrain|>json", "<|constrain|>json", " json")
+        ),
+        reasoning=Markers("<|channel|>analysis<|message|>", "<|end|>", after=_NEXT_MESSAGE),
+        answer=Markers("<|channel|>final<|message|>"),
+        preamble=Markers("<|channel|>commentary<|message|>", "<|end|>", after=_NEXT_MESSAGE),
+        stop_tokens=("<|call|>", "<|return|>"),
+        max_calls=1,
+        aliases=("openai",),
+    ),
+)
+
+DIALECTS = _JSON_IN_TAGS + _NAME_HEADERS + _TAGGED + _CALL_LITERALS + _CHANNELS

@@ -1,0 +1,1 @@
+"""From a dialect and a turn to the tokens that may come next."""

@@ -1,0 +1,206 @@
+"""A Dialect and a Turn to the text of a grammar. It is the same for every tokenizer."""
+
+import dataclasses
+import functools
+import re
+
+from cgen_grammars.errors import RequestError
+from cgen_grammars.schema.pattern import escape
+from cgen_grammars.schema.schema import Schema, answer_schema, tool_schemas
+from cgen_grammars.syntax import JSON
+from cgen_grammars.syntax.call_form import NAME_CHARACTER, Form, Markers
+from cgen_grammars.syntax.declaration import Declaration
+from cgen_grammars.syntax.rules import ANYTHING, Detail, Rules, either, literal
+from cgen_grammars.syntax.slots import terminal, words
+from cgen_grammars.turn import Turn
+
+_SPACE = r"/[ \t\r\n]*/"
+_SHORT_SPACE = r"/[ \n]{0,3}/"
+_JSON_LEXEME = re.compile(r'"[^"]*"(?:: )?|, |[\[{]|[^"\[{,]+|.')
+
+
+def build_grammar(dialect: Declaration, turn: Turn, detail: Detail = Detail.FULL) -> str:
+    """Raises RequestError for a schema that is broken, unsatisfiable, too large or beyond the format."""
+    return _build(dialect, dataclasses.replace(turn, answer_schema=None), answer_schema(turn.answer_schema), detail)
+
+
+@functools.lru_cache(maxsize=64)
+def _build(dialect: Declaration, turn: Turn, answer: Schema | None, detail: Detail) -> str:
+    return Grammar(dialect, turn, answer, Rules(detail)).text()
+
+
+class Grammar:
+    def __init__(self, dialect: Declaration, turn: Turn, answer: Schema | None, rules: Rules) -> None:
+        self.dialect = dialect
+        self.turn = turn
+        self.answer = answer
+        self.rules = rules
+        schemas = tool_schemas(turn.tools)
+        self.schemas = {tool.name: schemas[tool.name] for tool in turn.callable_tools}
+        for schema in filter(None, [*self.schemas.values(), answer]):
+            schema.require_satisfiable()
+        self.is_parallel = turn.parallel and turn.named is None and dialect.max_calls is None
+        self.ending = f"{literal(dialect.ending)}?" if dialect.ending else ""
+        self.arguments = self._arguments()
+
+    def _is_builtin(self, name: str) -> bool:
+        return self.turn.builtin_tools is None or name in self.turn.builtin_tools
+
+    def _arguments(self) -> dict[Form, dict[str, str]]:
+        """For each form that can be generated, the rule for the arguments of each tool that it can spell."""
+        forms = [form for form in self.dialect.forms if not form.read_only]
+        result: dict[Form, dict[str, str]] = {form: {} for form in forms}
+        by_syntax = {form.syntax: [result[other] for other in forms if other.syntax == form.syntax] for form in forms}
+        builtin = {id(result[form]) for form in forms if form.builtin}
+        for syntax, tables in by_syntax.items():
+            for name, schema in self.schemas.items():
+                wanted = [table for table in tables if id(table) not in builtin or self._is_builtin(name)]
+                if wanted and (rule := syntax.rule(self.rules, schema)) is not None:
+                    for table in wanted:
+                        table[name] = rule
+        for name, schema in self.schemas.items():
+            if not any(name in table for table in result.values()):
+                raise RequestError(f"{schema.owner}: {self.dialect.name} cannot spell a required key or its value")
+        return {form: table for form, table in result.items() if table}
+
+    def text(self) -> str:
+        markers, rules = self.dialect.reasoning, self.rules
+        is_free = self.turn.choice != "required" and not self.answer
+        body = rules.rule(self._free_body() if is_free else self._fixed_body())
+        if not markers:
+            return rules.text(body)
+        # Free text takes up the whitespace after reasoning. Elsewhere it is fixed, and so forced.
+        takes_space = is_free and not self._has_marked_answers
+        after = "" if takes_space and not markers.after.strip() else literal(markers.after)
+        if self.turn.reasoning == "off":
+            return rules.text(body)
+        reasoning = f"{rules.lazy_lexeme(f'{ANYTHING} {literal(markers.close)}')} {after} {body}"
+        if self.turn.reasoning == "open":
+            return rules.text(reasoning)
+        opener = rules.lexeme(f"{_SHORT_SPACE if takes_space else literal(markers.before)} {literal(markers.open)}")
+        return rules.text(f"{opener} {reasoning} | {body}")
+
+    @property
+    def _has_marked_answers(self) -> bool:
+        return bool(self.dialect.answer and not self.dialect.answer.optional)
+
+    def _fixed_body(self) -> str:
+        """Calls or a JSON answer, with no text around them."""
+        options = self._blocks()
+        if self.answer and self.turn.choice != "required":
+            markers = self.dialect.answer if self._has_marked_answers else None
+            value = JSON.value_rule(self.rules, self.answer.shape)
+            options.append(f"{literal(markers.open)} {value} {literal(markers.close)}" if markers else value)
+        return f"{either(options)} {self.ending}"
+
+    def _free_body(self) -> str:
+        dialect, rules = self.dialect, self.rules
+        if dialect.answer and self._has_marked_answers:
+            options = [*self._blocks(), self._marked_text(dialect.answer)]
+            if dialect.preamble and self.arguments:
+                options.append(f"{self._marked_text(dialect.preamble)} {either(self._blocks())}")
+            return f"{either(options)} {self.ending}"
+
+        live = dict.fromkeys(form.trigger for form in self.arguments if not form.unmarked)
+        live |= {code.marker: None} if (code := dialect.bare_code) and self._bare_code() else {}
+        text = self._text([trigger for trigger in dialect.triggers if trigger not in live], self._reserved_starts())
+        options = [rules.lexeme(text)]
+        for trigger in live:
+            lead = rules.lazy_lexeme(f"{text} {literal(trigger)}")
+            options.append(f"{lead} {either(self._after_trigger(trigger))} {self.ending}")
+        options += [self._unmarked_block(form, _SHORT_SPACE) for form in self.arguments if form.unmarked]
+        return " | ".join(options)
+
+    def _text(self, forbidden: list[str], reserved_starts: list[str]) -> str:
+        """Any text that holds none of `forbidden` and begins with none of `reserved_starts`."""
+        parts = [ANYTHING]
+        parts += [f"~({ANYTHING} {either(map(literal, forbidden))} {ANYTHING})"] if forbidden else []
+        parts += [f"~({_SPACE} {either(reserved_starts)} {ANYTHING})"] if reserved_starts else []
+        return "(" + " & ".join(parts) + ")"
+
+    def _marked_text(self, markers: Markers) -> str:
+        closers = [closer for closer in self.dialect.closers if closer != markers.close]
+        text = self._text([*self.dialect.triggers, *closers], [])
+        rest = self.rules.lazy_lexeme(f"{text} {literal(markers.close)}") if markers.close else self.rules.lexeme(text)
+        return f"{literal(markers.open)} {rest} {literal(markers.after)}"
+
+    def _reserved_starts(self) -> list[str]:
+        """Beginnings that the parser would take for reasoning or for a call."""
+        starts = [literal(self.dialect.reasoning.open)] if self.dialect.reasoning else []
+        odd_names = [tool.name for tool in self.turn.tools if not re.fullmatch(NAME_CHARACTER + "+", tool.name)]
+        for form in self.dialect.forms:
+            if form.unmarked and self.turn.tools:
+                start = form.open + form.head
+                before_name = start.partition("$name")[0]
+                # Committing before the name lets the mask rule out invented names, but a lone bracket is too little.
+                if self.arguments and re.search(r"\w", before_name):
+                    start = before_name
+                name = "|".join(
+                    [NAME_CHARACTER.replace("/", r"\x2f") + "+", *(escape(form.spell(n)) for n in odd_names)]
+                )
+                parts = [f"/{name}/" if word[0] == "$" and word[1:] else literal(word) for word in words(start)]
+                starts.append(f" {_SPACE} ".join(parts))
+        return starts
+
+    def _blocks(self) -> list[str]:
+        """Every block of calls, from its first character."""
+        options = [self._unmarked_block(form) for form in self.arguments if form.unmarked]
+        leads = {
+            form.trigger: (form.open + form.call).partition(form.trigger)[0]
+            for form in self.arguments
+            if not form.unmarked
+        }
+        return options + [
+            f"{literal(lead + trigger)} {either(self._after_trigger(trigger))}" for trigger, lead in leads.items()
+        ]
+
+    def _after_trigger(self, trigger: str) -> list[str]:
+        options = []
+        for form in self.arguments:
+            if not form.unmarked and form.trigger == trigger:
+                start = (form.open + form.head).partition(trigger)[2].partition("$name")[0]
+                options.append(f"{self.rules.lexeme(terminal(start))} {self._named_call(form)} {self._rest(form)}")
+                if form.may_be_empty and self.turn.choice == "auto" and not self.answer:
+                    options.append(literal((form.open + form.close).partition(trigger)[2]))
+        if self.dialect.bare_code and self.dialect.bare_code.marker == trigger and (code := self._bare_code()):
+            options.append(code)
+        return options
+
+    def _bare_code(self) -> str | None:
+        code = self.dialect.bare_code
+        if not code or code.tool not in self.schemas or not self._is_builtin(code.tool):
+            return None
+        if not any(
+            code.key in shape.properties and shape.required <= {code.key} for shape in self.schemas[code.tool].objects
+        ):
+            return None
+        return self.rules.lexeme(f"/(?s:.+)/ & ~(/{code.not_code.replace('{0,256}', '*')}/ {ANYTHING})")
+
+    def _unmarked_block(self, form: Form, lead: str = "") -> str:
+        calls = []
+        for name, arguments in self.arguments[form].items():
+            if self.answer and self.turn.choice != "required" and (form.open + form.head)[0] in "[{":
+                # A JSON answer may begin as the call does, so both must be cut into the same lexemes.
+                pieces = _JSON_LEXEME.findall(form.open + form.head)
+                head = " ".join(self.rules.lexeme(terminal(piece, form.spell(name))) for piece in pieces)
+            else:  # one lexeme, which outlasts any free text that begins the same way
+                head = self.rules.lexeme(f"{lead} {terminal(form.open + form.head, form.spell(name))}")
+            calls.append(f"{head} {arguments}")
+        return f"{self.rules.rule(' | '.join(calls))} {self._rest(form)}"
+
+    def _named_call(self, form: Form) -> str:
+        """A call from its name to the end of its arguments."""
+        after_name = "$name" + form.head.partition("$name")[2]
+        calls = (
+            f"{self.rules.lexeme(terminal(after_name, form.spell(name)))} {arguments}"
+            for name, arguments in self.arguments[form].items()
+        )
+        return self.rules.rule(" | ".join(calls))
+
+    def _rest(self, form: Form) -> str:
+        """All that follows the arguments of a block's first call."""
+        tail = self.rules.lexeme(terminal(form.tail))
+        if not self.is_parallel:
+            return f"{tail} {literal(form.close)}"
+        start = self.rules.lexeme(terminal(form.separator + form.head.partition("$name")[0]))
+        return f"{tail} ({start} {self._named_call(form)} {tail})* {literal(form.close)}"

@@ -1,0 +1,154 @@
+"""Reshape a checked conversation into the messages that one template can render."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from cgen_grammars.prompt import wording
+from cgen_grammars.prompt.messages import Message, PastCall
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a template needs done to a conversation. With the defaults, it is passed as it came."""
+
+    content_parts: bool = False
+    one_system_message: bool = False
+    no_system_role: bool = False
+    alternating_roles: bool = False
+    string_arguments: bool = False
+    call_ids: Literal["any", "nine_characters", "named"] = "any"
+    one_call_a_turn: bool = False
+    text_results: bool = False
+    answer_after_results: bool = False
+    reasoning_or_content: bool = False  # beside calls
+
+
+def template_messages(messages: list[Message], needs: Needs) -> list[dict[str, Any]]:
+    if needs.one_system_message or needs.no_system_role:
+        messages = _gather_system_messages(messages, as_user=needs.no_system_role)
+    if needs.alternating_roles:
+        messages = _merge_repeated_roles(messages)
+    if needs.call_ids != "any":
+        messages = list(_rename_calls(messages, needs))
+    if needs.one_call_a_turn:
+        messages = list(_split_call_turns(messages))
+    if needs.answer_after_results:
+        messages = list(_acknowledge_results(messages))
+    return [_as_dict(message, needs) for message in messages]
+
+
+def with_instructions(messages: list[Message], instructions: str) -> list[Message]:
+    """`instructions` added to the opening system message, or as one."""
+    if messages[0].role == "system":
+        return [_merged([messages[0], Message("system", instructions)]), *messages[1:]]
+    return [Message("system", instructions), *messages]
+
+
+def calls_as_text(messages: list[Message], write_turn: Callable[[Message], str]) -> list[Message]:
+    """A conversation of plain turns: calls become the assistant's text, and results the user's."""
+    plain: list[Message] = []
+    for are_results, run in itertools.groupby(messages, key=lambda message: message.role == "tool"):
+        if are_results:
+            results = (wording.RESULT.format(name=result.name, content=result.content) for result in run)
+            text = wording.RESULTS_MESSAGE.format(results=wording.RESULT_SEPARATOR.join(results))
+            plain.append(Message("user", text))
+        else:
+            plain += [replace(turn, content=write_turn(turn), calls=()) if turn.calls else turn for turn in run]
+    return plain
+
+
+def _split_call_turns(messages: list[Message]) -> Iterator[Message]:
+    """One turn for each call, followed by that call's result."""
+    waiting = deque(messages)
+    while waiting:
+        message = waiting.popleft()
+        if not message.calls:
+            yield message
+        for place, call in enumerate(message.calls):
+            yield Message("assistant", calls=(call,)) if place else replace(message, calls=(call,))
+            if waiting and waiting[0].role == "tool" and waiting[0].call_id == call.id:
+                yield waiting.popleft()
+
+
+def _gather_system_messages(messages: list[Message], *, as_user: bool) -> list[Message]:
+    system = [message for message in messages if message.role == "system"]
+    rest = [message for message in messages if message.role != "system"]
+    if not system:
+        return messages
+    if not as_user:
+        return [_merged(system), *rest]
+    num_joined = int(bool(rest) and rest[0].role == "user")
+    return [replace(_merged(system + rest[:num_joined]), role="user"), *rest[num_joined:]]
+
+
+def _merge_repeated_roles(messages: list[Message]) -> list[Message]:
+    runs = itertools.groupby(messages, key=lambda message: message.role)
+    return [message for role, run in runs for message in (run if role == "tool" else [_merged(list(run))])]
+
+
+def _merged(messages: list[Message]) -> Message:
+    return replace(
+        messages[0],
+        content="\n\n".join(message.content for message in messages if message.content),
+        reasoning="\n\n".join(message.reasoning for message in messages if message.reasoning),
+        calls=tuple(call for message in messages for call in message.calls),
+    )
+
+
+def _rename_calls(messages: list[Message], needs: Needs) -> Iterator[Message]:
+    numbers = itertools.count()
+    new_ids: dict[str, deque[str]] = {}
+
+    def renamed(call: PastCall) -> PastCall:
+        new_id = f"functions.{call.name}:{next(numbers)}" if needs.call_ids == "named" else _nine_characters(call.id)
+        new_ids.setdefault(call.id, deque()).append(new_id)
+        return replace(call, id=new_id)
+
+    for message in messages:
+        if message.role == "tool":
+            waiting = new_ids.get(message.call_id)
+            yield replace(message, call_id=waiting.popleft() if waiting else _nine_characters(message.call_id))
+        else:
+            new_ids.clear()
+            yield replace(message, calls=tuple(map(renamed, message.calls)))
+
+
+def _nine_characters(call_id: str) -> str:
+    # A hash, so that an id is written the same way in every request and the prompt's prefix stays cached.
+    return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _acknowledge_results(messages: list[Message]) -> Iterator[Message]:
+    yield messages[0]
+    for previous, message in itertools.pairwise(messages):
+        if previous.role == "tool" and message.role == "user":
+            yield Message("assistant", wording.ACKNOWLEDGEMENT)
+        yield message
+
+
+def _as_dict(message: Message, needs: Needs) -> dict[str, Any]:
+    content: Any = message.content
+    if message.is_json and not needs.text_results:
+        content = json.loads(content)
+    elif needs.content_parts:
+        content = [{"type": "text", "text": content}]
+    reasoning = "" if needs.reasoning_or_content and message.calls and message.content else message.reasoning
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.call_id,
+        "reasoning_content": reasoning,
+        "thinking": reasoning,  # templates read it under either name
+        "tool_calls": [_call_as_dict(call, needs) for call in message.calls],
+    }
+    return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
+
+
+def _call_as_dict(call: PastCall, needs: Needs) -> dict[str, Any]:
+    arguments = json.dumps(call.arguments, ensure_ascii=False) if needs.string_arguments else call.arguments
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

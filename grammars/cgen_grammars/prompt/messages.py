@@ -1,0 +1,166 @@
+"""Check a conversation as clients send it, and bring it to one shape."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cgen_grammars.errors import RequestError
+from cgen_grammars.json_input import given_fields, given_text, json_text, plain_copy
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "ipython": "tool",
+}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# The key that holds the text, for each kind of part.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MEDIA_PARTS = ("image_url", "image", "input_audio", "audio", "video_url", "file")
+
+
+@dataclass(frozen=True)
+class PastCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[PastCall, ...] = ()
+    name: str = ""  # of the speaker, or of the tool that gave a result
+    call_id: str = ""
+    is_json: bool = False  # a result given as data; `content` is its JSON
+
+
+def prepare_messages(messages: Any) -> list[Message]:
+    """Checked copies of `messages`. Results are tied to their calls and put in the order of those calls."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages: must be a list of at least one message")
+    prepared: list[Message] = []
+    turn = _CallTurn(())
+    for index, given in enumerate(messages):
+        where = f"messages[{index}]"
+        fields = given_fields(given, where)
+        message = _message(fields, where)
+        if message.role == "tool":
+            turn.add(message, where, needs_id=fields["role"] == "tool")
+        else:
+            prepared += turn.results()
+            turn = _CallTurn(message.calls, index)
+            prepared.append(replace(message, calls=turn.calls) if turn.calls else message)
+    return prepared + turn.results()
+
+
+class _CallTurn:
+    """One message's calls and their results. Most templates write no ids, so order is all that pairs them."""
+
+    def __init__(self, calls: tuple[PastCall, ...], index: int = 0) -> None:
+        self.calls = tuple(replace(call, id=call.id or f"call_{index}_{place}") for place, call in enumerate(calls))
+        self._has_ids = not calls or all(call.id for call in calls)
+        self._waiting: dict[str, list[int]] = {}  # some providers give every call the same id
+        for place in reversed(range(len(calls))):
+            self._waiting.setdefault(self.calls[place].id, []).append(place)
+        self._results: list[tuple[int, Message]] = []
+
+    def add(self, result: Message, where: str, *, needs_id: bool) -> None:
+        if needs_id and self._has_ids and not result.call_id:
+            raise RequestError(f"{where}.tool_call_id: a tool result must give the id of its call")
+        waiting = self._waiting.get(result.call_id)
+        place = waiting.pop() if waiting else len(self._results)
+        if place < len(self.calls):
+            result = replace(result, name=self.calls[place].name, call_id=self.calls[place].id)
+        self._results.append((place, result))
+
+    def results(self) -> list[Message]:
+        return [result for _, result in sorted(self._results, key=lambda entry: entry[0])]
+
+
+def _message(fields: dict[str, Any], where: str) -> Message:
+    role = _ROLES.get(fields["role"]) if isinstance(fields.get("role"), str) else None
+    if role is None:
+        raise RequestError(f"{where}.role: must be one of {', '.join(_ROLES)}, not {fields.get('role')!r}")
+    if "function_call" in fields:
+        raise RequestError(f"{where}.function_call: is not supported; use tool_calls")
+    calls = fields.get("tool_calls", ())
+    if not isinstance(calls, list | tuple):
+        raise RequestError(f"{where}.tool_calls: must be a list")
+    if calls and role != "assistant":
+        raise RequestError(f"{where}.tool_calls: only an assistant message can hold calls")
+    if "content" not in fields and role in ("system", "user"):
+        raise RequestError(f"{where}.content: a {role} message needs content")
+
+    content = fields.get("content", fields.get("refusal", ""))
+    is_json = role == "tool" and _is_data(content)
+    reasoning_key = next((key for key in _REASONING_KEYS if key in fields), _REASONING_KEYS[0])
+    return Message(
+        role=role,
+        content=json_text(content, f"{where}.content") if is_json else _text(content, f"{where}.content"),
+        reasoning=given_text(fields.get(reasoning_key, ""), f"{where}.{reasoning_key}"),
+        calls=tuple(_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        name=given_text(fields.get("name", ""), f"{where}.name"),
+        call_id=given_text(fields.get("tool_call_id", ""), f"{where}.tool_call_id"),
+        is_json=is_json,
+    )
+
+
+def _is_data(result: Any) -> bool:
+    """Whether a tool's result is a value of its own, as against text or a list of content parts."""
+    if isinstance(result, list | tuple):
+        return not result or not all(_is_part(item) for item in result)
+    return not isinstance(result, str)
+
+
+def _is_part(item: Any) -> bool:
+    fields = item if isinstance(item, Mapping) else getattr(item, "__dict__", {})
+    kind = fields.get("type")
+    if kind in _MEDIA_PARTS:
+        return kind in fields or "mimeType" in fields  # a listing's {"type": "file", "name": ...} is data
+    return isinstance(kind, str) and kind in _TEXT_PARTS and _TEXT_PARTS[kind] in fields
+
+
+def _text(content: Any, where: str) -> str:
+    if isinstance(content, list | tuple):
+        return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return given_text(content, where)
+
+
+def _part_text(part: Any, where: str) -> str:
+    fields = given_fields(part, where)
+    key = _TEXT_PARTS.get(given_text(fields.get("type"), f"{where}.type"))
+    if key is None:
+        raise RequestError(f"{where}.type: only text parts are supported, not {fields['type']!r}")
+    return given_text(fields.get(key), f"{where}.{key}")
+
+
+def _call(call: Any, where: str) -> PastCall:
+    fields = given_fields(call, where)
+    call_id = given_text(fields.get("id", ""), f"{where}.id")
+    if fields.get("type", "function") != "function":
+        raise RequestError(f"{where}.type: only function calls are supported, not {fields['type']!r}")
+    if "function" in fields:
+        where = f"{where}.function"
+        fields = given_fields(fields["function"], where)
+    name = given_text(fields.get("name", ""), f"{where}.name")
+    if not name:
+        raise RequestError(f"{where}.name: a call needs the name of its tool")
+    return PastCall(name, _arguments(fields.get("arguments", {}), f"{where}.arguments"), call_id)
+
+
+def _arguments(arguments: Any, where: str) -> dict[str, Any]:
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments.strip() or "{}")
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"{where}: is not valid JSON: {error}") from None
+    arguments = plain_copy({} if arguments is None else arguments, where)
+    if not isinstance(arguments, dict):
+        raise RequestError(f"{where}: must be a JSON object, not {type(arguments).__name__}")
+    return arguments

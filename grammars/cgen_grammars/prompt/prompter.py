@@ -1,0 +1,195 @@
+"""Messages and tools to the prompt that a model reads, through its own chat template."""
+
+import contextlib
+import functools
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cgen_grammars.dialects import catalog
+from cgen_grammars.dialects.dialect import Dialect
+from cgen_grammars.errors import RequestError
+from cgen_grammars.json_input import given_fields, given_text, json_text, plain_copy
+from cgen_grammars.mask.vocabulary import backend_of
+from cgen_grammars.prompt import llama_tools, wording
+from cgen_grammars.prompt.adapt import calls_as_text, with_instructions
+from cgen_grammars.prompt.chat_template import ChatTemplate
+from cgen_grammars.prompt.control_tokens import Encoder
+from cgen_grammars.prompt.detect import Detection, detect_in, own_dialect, select_template
+from cgen_grammars.prompt.messages import Message, PastCall, prepare_messages
+from cgen_grammars.prompt.reasoning import ModelReasoning, reasoning_variables
+from cgen_grammars.tools.tool import MAX_TOOLS, Tool
+from cgen_grammars.turn import ReasoningState
+
+_RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    token_ids: list[int]
+    dialect: Dialect  # what the reply is written in
+    tools: tuple[Tool, ...]  # the given ones, then those from `custom_tools` and `builtin_tools`
+    builtin_tools: frozenset[str]
+    reasoning: ReasoningState
+
+
+class Prompter:
+    """Renders prompts for one model. `tokenizer` is a fast transformers tokenizer, and is never changed."""
+
+    def __init__(self, tokenizer: Any, chat_template: str | None = None, dialect: Dialect | None = None) -> None:
+        backend = backend_of(tokenizer)
+        sources = tokenizer.chat_template if chat_template is None else chat_template
+        for_tools, for_chat = (select_template(sources, has_tools=has_tools) for has_tools in (True, False))
+        special_tokens = plain_copy(tokenizer.special_tokens_map, "tokenizer")
+        self._template = ChatTemplate(for_tools, special_tokens)
+        self._chat_template = self._template if for_chat == for_tools else ChatTemplate(for_chat, special_tokens)
+
+        self.detection: Detection = detect_in(self._template, dialect)
+        is_own = own_dialect(self._template, dialect) is self.detection.dialect
+        self._template_lists_tools = is_own and self.detection.shows_tools
+        self._template_writes_calls = is_own and self._template.call_turn() is not None
+        self._has_builtin_tools = llama_tools.writes_builtin_calls(self._template)
+
+        added_tokens = {token.content for token in backend.get_added_tokens_decoder().values()}
+        self._reasoning = ModelReasoning(self._template, self.detection.dialect, added_tokens)
+        self._example = self.detection.dialect.render([wording.EXAMPLE_CALL], ()).strip()
+        dialects = [self.detection.dialect, *map(catalog.find, catalog.names())]
+        markup = [for_tools, for_chat, wording.TOOL_PROMPT, _RESULT_MARKERS]
+        self._encoder = Encoder(backend, "\n".join(markup + [text for known in dialects for text in known.texts]))
+        self._shown = functools.lru_cache(maxsize=2 * MAX_TOOLS)(functools.partial(_shown, self._encoder))
+
+    def render(
+        self,
+        messages: Any,
+        tools: tuple[Tool, ...],
+        *,
+        tool_choice: str = "auto",
+        answer_schema: dict[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        template_kwargs: dict[str, Any] | None = None,
+        max_length: int | None = None,
+    ) -> Prompt:
+        """The prompt for one request. Under `tool_choice="none"` the model is shown no tools.
+
+        A text of over `max_length` characters is refused before the slow work of tokenizing it.
+        """
+        if tool_choice not in ("auto", "required", "none"):
+            raise RequestError(f"tool_choice: must be auto, required or none, not {tool_choice!r}")
+        conversation = prepare_messages(messages)
+        variables = given_fields({} if template_kwargs is None else template_kwargs, "chat_template_kwargs")
+        if "custom_tools" in variables:
+            tools = llama_tools.with_custom_tools(tools, variables.pop("custom_tools"))
+        variables = _checked_variables(variables, reasoning_effort)
+
+        listed, names = tools, self._take_builtin_names(variables, tools)
+        dialect, builtin_tools = self._reasoning.dialect, frozenset[str]()
+        if names is not None:
+            tools = llama_tools.with_builtin_tools(tools, names)
+        if not self._template_writes_calls:
+            # The supplied prompt teaches the dialect's first form, for every tool.
+            listed, builtin_tools = tools, frozenset(tool.name for tool in tools if dialect.form.builtin)
+        elif names is not None and tool_choice != "none":
+            dialect, builtin_tools = catalog.find(llama_tools.BUILTIN_DIALECT), frozenset(names)
+            variables["builtin_tools"] = names
+
+        try:
+            conversation = [self._hidden(message) for message in conversation]
+            if not self._template_writes_calls:
+                conversation = calls_as_text(conversation, lambda turn: _written(dialect, turn, tools))
+            if answer_schema is not None and tool_choice != "required":
+                schema = self._encoder.hide(json_text(answer_schema, "response_format"))
+                conversation = with_instructions(conversation, wording.ANSWER_PROMPT.format(schema=schema))
+            shown = [] if tool_choice == "none" else [self._shown(tool) for tool in listed]
+            text = self._text(conversation, shown, tool_choice, self._encoder.hide(variables))
+        except RequestError as error:  # a template may quote what it was given
+            raise RequestError(self._encoder.reveal(str(error))) from error.__cause__
+        except RecursionError:
+            raise RequestError("messages: a tool, a past call or a result is nested too deeply") from None
+        text, reasoning = self._reasoning.settle(text, switched_off=variables.get("enable_thinking") is False)
+        if max_length is not None and len(text) > max_length:
+            raise RequestError(f"messages: the prompt has {len(text):,} characters, far more than the context holds")
+        token_ids = self._encoder.encode(text)
+        if not token_ids:
+            raise RequestError("messages: the chat template renders nothing for them")
+        return Prompt(self._encoder.reveal(text), token_ids, dialect, tools, builtin_tools, reasoning)
+
+    def _take_builtin_names(self, variables: dict[str, Any], tools: tuple[Tool, ...]) -> Any:
+        """Remove and return Llama 3.1's `builtin_tools`. Under its own dialect, they default to the trained tools."""
+        if not self._has_builtin_tools:
+            return None
+        default = llama_tools.trained_names(tools) if self.detection.dialect.form.builtin else []
+        return variables.pop("builtin_tools", default or None)
+
+    def _text(
+        self, conversation: list[Message], tools: list[dict[str, Any]], tool_choice: str, variables: dict[str, Any]
+    ) -> str:
+        variables = variables | {"add_generation_prompt": True}
+        if not tools:
+            uses_tools = any(message.calls or message.role == "tool" for message in conversation)
+            return (self._template if uses_tools else self._chat_template).render(conversation, variables)
+        if self._template_lists_tools:
+            # Some templates assume a description, or a `type` on every property. Valid tools must work all the same.
+            for listing in (tools, map(_filled_in, tools)):
+                try:
+                    return self._template.render(conversation, variables | {"tools": list(listing)})
+                except RequestError:
+                    continue  # a fault in the messages is raised again below
+        instructions = wording.TOOL_PROMPT.format(
+            tools=json.dumps(tools, ensure_ascii=False),
+            example=self._example,
+            rule=wording.RULES[tool_choice],
+            empty=wording.EMPTY_BLOCK if tool_choice == "auto" and self.detection.dialect.form.may_be_empty else "",
+        )
+        return self._chat_template.render(with_instructions(conversation, instructions), variables)
+
+    def _hidden(self, message: Message) -> Message:
+        hide = self._encoder.hide
+        content = json_text(hide(json.loads(message.content)), "messages") if message.is_json else hide(message.content)
+        return replace(
+            message,
+            content=content,
+            reasoning=hide(message.reasoning),
+            calls=tuple(PastCall(hide(call.name), hide(call.arguments), hide(call.id)) for call in message.calls),
+            name=hide(message.name),
+            call_id=hide(message.call_id),
+        )
+
+
+def _checked_variables(variables: dict[str, Any], reasoning_effort: str | None) -> dict[str, Any]:
+    for name in _RESERVED_VARIABLES:
+        if name in variables:
+            raise RequestError(f"chat_template_kwargs.{name}: cgen sets this itself; leave it out")
+    effort = None if reasoning_effort is None else given_text(reasoning_effort, "reasoning_effort")
+    return reasoning_variables(effort, plain_copy(variables, "chat_template_kwargs"))
+
+
+def _written(dialect: Dialect, message: Message, tools: tuple[Tool, ...]) -> str:
+    """A past turn with calls, as the model would have written it."""
+    calls = [{"name": call.name, "arguments": call.arguments} for call in message.calls]
+    size = dialect.max_calls or len(calls)
+    blocks = [_block(dialect, calls[start : start + size], tools) for start in range(0, len(calls), size)]
+    return "\n".join(filter(None, [message.content, *blocks]))
+
+
+def _block(dialect: Dialect, calls: list[dict[str, Any]], tools: tuple[Tool, ...]) -> str:
+    for form in dialect.forms:
+        with contextlib.suppress(RequestError):
+            return replace(dialect, form=form).render(calls, tools)
+    # Another model may have made a call that this format cannot spell, and the history must still be told.
+    return json.dumps(calls, ensure_ascii=False)
+
+
+def _shown(encoder: Encoder, tool: Tool) -> dict[str, Any]:
+    """A tool as templates expect it."""
+    function = tool.declaration or plain_copy(
+        {"name": tool.name, "description": tool.description, "parameters": tool.parameters}, f"tool {tool.name!r}"
+    )
+    return {"type": "function", "function": encoder.hide(function)}
+
+
+def _filled_in(tool: dict[str, Any]) -> dict[str, Any]:
+    function = {"name": None, "description": ""} | tool["function"]
+    parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
+    return tool | {"function": function | {"parameters": parameters}}

@@ -1,0 +1,1 @@
+"""A JSON Schema in two halves: the shape that a mask enforces, and the check of a finished call."""

@@ -1,0 +1,296 @@
+"""Generated text, in any chunks, to Events."""
+
+import codecs
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import regex
+
+from cgen_grammars.mask.vocabulary import Vocabulary
+from cgen_grammars.schema.schema import answer_schema, tool_schemas
+from cgen_grammars.syntax.call_form import NAME_CHARACTER, Form
+from cgen_grammars.syntax.cursor import GAP, Cursor, MalformedError, Reading, any_of
+from cgen_grammars.syntax.declaration import Declaration
+from cgen_grammars.syntax.slots import loose_pattern
+from cgen_grammars.syntax.strings import dump_string, fragment
+from cgen_grammars.text.event import Event
+from cgen_grammars.turn import Turn
+
+_PLAIN_NAME = f"{NAME_CHARACTER}{{1,256}}"
+_IS_PLAIN = re.compile(_PLAIN_NAME).fullmatch
+_STRING_STOPS = regex.compile(r'(?s)\\.|"')
+
+
+@dataclass(frozen=True)
+class _Patterns:
+    """A Form as patterns that allow any spacing."""
+
+    form: Form
+    first: Any  # up to the arguments of a block's first call
+    later: Any
+    tail: Any
+    close: Any
+    empty: Any
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(form: Form, odd_names: tuple[str, ...]) -> _Patterns:
+    name = "|".join([*(re.escape(form.spell(name)) for name in odd_names), _PLAIN_NAME + "?"])
+    head = loose_pattern(form.head, name)
+    if form.head.rstrip().endswith("$name"):
+        head += rf"(?={GAP}(?!{NAME_CHARACTER})\S)"
+    opener, separator, tail, close = (
+        loose_pattern(t, name) for t in (form.open, form.separator, form.tail, form.close)
+    )
+    return _Patterns(form, *map(regex.compile, (opener + head, separator + head, tail, close, opener + close)))
+
+
+class _Trimmed:
+    """Emits text less the whitespace at its two ends."""
+
+    def __init__(self, kind: Literal["text", "reasoning"], events: list[Event]) -> None:
+        self.kind = kind
+        self.events = events
+        self.pieces: list[str] = []
+        self.spaces: list[str] = []
+
+    def emit(self, text: str) -> None:
+        if not self.pieces:
+            text = text.lstrip()
+        body = text.rstrip()
+        if body:
+            piece = "".join(self.spaces) + body if self.spaces else body
+            self.spaces.clear()
+            self.pieces.append(piece)
+            self.events.append(Event(self.kind, piece))
+        if len(body) < len(text):
+            self.spaces.append(text[len(body) :])
+
+
+class Parser:
+    """Reads one turn. The events are the same however the text is split, but for the sizes of their pieces.
+
+    With `validate=False`, a call that breaks its schema ends as a valid one does.
+    """
+
+    def __init__(
+        self, dialect: Declaration, turn: Turn, vocabulary: Vocabulary | None = None, *, validate: bool = True
+    ) -> None:
+        self._dialect = dialect
+        self._turn = turn
+        self._vocabulary = vocabulary
+        self._validate = validate
+        self._schemas = tool_schemas(turn.tools)
+        self._answer_schema = answer_schema(turn.answer_schema)
+        self._odd_names = tuple(sorted((n for n in self._schemas if not _IS_PLAIN(n)), key=len, reverse=True))
+        self._forms = [] if turn.choice == "none" else [_compile(form, self._odd_names) for form in dialect.forms]
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._cursor = Cursor()
+        self._events: list[Event] = []
+        self._content = _Trimmed("text", self._events)
+        self._reasoning = _Trimmed("reasoning", self._events)
+        self._prose = self._content  # where text outside calls goes
+        self._is_calling = False
+        self._has_calls = False
+        self._num_calls = 0
+        self._name: str | None = None
+        self._arguments: list[str] = []
+        self._num_emitted = 0  # of the pieces in `_arguments`
+        self._reader = self._read_turn()
+
+    def feed(self, text: str) -> list[Event]:
+        self._cursor.feed(text)
+        next(self._reader, None)
+        return self._take_events()
+
+    def feed_token(self, token: int) -> list[Event]:
+        assert self._vocabulary, "feed_token needs a Vocabulary"
+        return self.feed(self._decoder.decode(self._vocabulary.token_bytes(token)))
+
+    def finish(self, truncated: bool = False) -> list[Event]:
+        """End the turn. If it was cut short, an unfinished call or marker is dropped."""
+        if truncated:
+            self._reader.close()
+            unread = self._cursor.unread
+            if len(unread) == 1 and self._prose.pieces and not self._is_calling and not self._has_calls:
+                self._prose.emit(unread)  # one character after text is likelier text than the start of a marker
+            return self._take_events()
+        self._cursor.ended = True
+        events = self.feed(self._decoder.decode(b"", final=True))
+        if self._answer_schema and not self._has_calls:
+            fault = self._answer_schema.find_fault("".join(self._content.pieces))
+            events += [Event("call_error", f"response_format: {fault}")] if fault else []
+        return events
+
+    def _take_events(self) -> list[Event]:
+        if self._is_calling:
+            self._emit_arguments()
+        events = self._events.copy()
+        self._events.clear()
+        return events
+
+    # Text
+
+    def _read_turn(self) -> Reading[None]:
+        dialect, cursor = self._dialect, self._cursor
+        yield from self._read_reasoning()
+        triggers = dialect.triggers if self._forms else ()
+        stops = any_of(*triggers, *dialect.closers, *(['"'] if self._answer_schema else []))
+        yield from self._start_message()
+        while stop := (yield from cursor.scan(stops, self._content.emit)):
+            if stop in triggers:
+                yield from self._read_marked_block(stop)
+            elif stop == '"':
+                yield from self._pass_string()
+            else:
+                cursor.position += len(stop)
+                if dialect.preamble and stop == dialect.preamble.close:
+                    yield from self._skip(dialect.preamble.after)
+                    self._content.emit("\n")
+                    yield from self._start_message()
+
+    def _skip(self, marker: str) -> Reading[bool]:
+        yield from self._cursor.skip_space()
+        return (yield from self._cursor.take(marker.strip()))
+
+    def _read_reasoning(self) -> Reading[None]:
+        if not (markers := self._dialect.reasoning):
+            return
+        if (yield from self._skip(markers.open)) or self._turn.reasoning == "open":
+            self._prose = self._reasoning
+            if (yield from self._cursor.scan(any_of(markers.close), self._reasoning.emit)):
+                self._cursor.position += len(markers.close)
+            self._prose = self._content
+        yield from self._skip(markers.after)
+
+    def _start_message(self) -> Reading[None]:
+        yield from self._cursor.skip_space()
+        if self._schemas and (yield from self._read_block([p for p in self._forms if p.form.unmarked])):
+            return
+        for markers in (self._dialect.answer, self._dialect.preamble):
+            if markers and (yield from self._cursor.take(markers.open)):
+                return
+
+    def _pass_string(self) -> Reading[None]:
+        """In a JSON answer, a marker inside a string is data."""
+        self._pass('"')
+        while stop := (yield from self._cursor.scan(_STRING_STOPS, self._content.emit)):
+            self._pass(stop)
+            if stop == '"':
+                return
+
+    def _pass(self, text: str) -> None:
+        self._content.emit(text)
+        self._cursor.position += len(text)
+
+    # Calls
+
+    def _read_marked_block(self, trigger: str) -> Reading[None]:
+        self._is_calling = True
+        if (yield from self._read_block([p for p in self._forms if p.form.trigger == trigger])):
+            return
+        self._begin_call()
+        self._cursor.position += len(trigger)
+        code = self._dialect.bare_code
+        is_code = code and code.marker == trigger and code.tool in self._schemas
+        if code and is_code and not (yield from self._cursor.look(regex.compile(code.not_code))):
+            self._name_call(code.tool)
+            self._arguments.append(f'{{{dump_string(code.key)}: "')
+            yield from self._cursor.scan(any_of(), lambda text: self._arguments.append(fragment(text)))
+            self._arguments.append('"}')
+            self._end_call(None)
+        else:
+            self._end_call(
+                f"malformed call: {trigger!r} is not followed by a tool's name in {self._dialect.name}'s form"
+            )
+
+    def _find(self, candidates: list[_Patterns], part: str) -> Reading[tuple[_Patterns, Any] | None]:
+        for patterns in candidates:
+            if match := (yield from self._cursor.look(getattr(patterns, part))):
+                return patterns, match
+        return None
+
+    def _read_block(self, candidates: list[_Patterns]) -> Reading[bool]:
+        """Read a block of calls, or return False and stay in place."""
+        cursor = self._cursor
+        found = yield from self._find(candidates, "first")
+        if not found:
+            closed = [p for p in candidates if p.form.open and p.form.close and not p.form.unmarked]
+            if found := (yield from self._find(closed, "empty")):
+                cursor.position = found[1].end()
+                self._is_calling = False
+            return bool(found)
+        block = found[0]
+        if block.form.unmarked and self._answer_schema and self._tool_name(block.form, found[1]) not in self._schemas:
+            return False
+        relatives = [p for p in candidates if (p.form.open, p.form.close) == (block.form.open, block.form.close)]
+        is_valid: bool | None = True
+        while found:
+            is_valid = yield from self._read_call(*found, relatives)
+            if is_valid is None or not (block.form.open or block.form.close):
+                return True
+            found = yield from self._find(relatives, "later")
+        if match := (yield from cursor.match(block.close)):
+            self._content.emit("" if is_valid else match[0])
+        elif cursor.unread.strip():
+            self._begin_call()
+            self._end_call(f"malformed call: expected another call or {block.form.close.strip()!r}")
+        return True
+
+    def _read_call(self, patterns: _Patterns, head: Any, relatives: list[_Patterns]) -> Reading[bool | None]:
+        """Whether the call is valid, or None if it is too malformed to find its end."""
+        cursor, form = self._cursor, patterns.form
+        self._begin_call()
+        cursor.position = head.end()
+        self._name_call(self._tool_name(form, head))
+        try:
+            yield from form.syntax.read(cursor, self._arguments.append, self._schemas.get(self._name or ""))
+            found = yield from self._find([p for p in relatives if p.form.head == form.head], "tail")
+            if not found:
+                yield from cursor.skip_space()
+                raise cursor.expected(repr(form.tail.strip()))
+        except MalformedError as error:
+            self._end_call(f"malformed call{f' of {self._name!r}' if self._name else ''}: {error}")
+            return None
+        cursor.position = found[1].end()
+        self._name_call(self._tool_name(form, found[1]))
+        return self._end_call(None)
+
+    def _tool_name(self, form: Form, match: Any) -> str | None:
+        spelled = match.groupdict().get("name")
+        return next((name for name in self._odd_names if form.spell(name) == spelled), spelled)
+
+    def _begin_call(self) -> None:
+        self._is_calling = self._has_calls = True
+        self._name, self._arguments, self._num_emitted = None, [], 0
+        self._cursor.record()
+
+    def _name_call(self, name: str | None) -> None:
+        if name is not None:
+            self._name = name
+            if name in self._schemas:
+                self._events.append(Event("call_start", name, self._num_calls))
+
+    def _emit_arguments(self) -> None:
+        if self._name in self._schemas and (text := "".join(self._arguments[self._num_emitted :])):
+            self._events.append(Event("arguments", text, self._num_calls))
+            self._num_emitted = len(self._arguments)
+
+    def _end_call(self, problem: str | None) -> bool:
+        self._emit_arguments()
+        arguments, raw = "".join(self._arguments), self._cursor.recording()
+        if problem is None:
+            if not (schema := self._schemas.get(self._name or "")):
+                problem = f"no tool named {self._name!r}"
+            elif self._validate and (fault := schema.find_fault(arguments)):
+                problem = f"{schema.owner}: {fault}"
+        self._is_calling, self._name = False, None
+        if problem is None:
+            self._events.append(Event("call_end", arguments, self._num_calls))
+            self._num_calls += 1
+        else:
+            self._events.append(Event("call_error", problem, self._num_calls))
+            self._content.emit(raw)
+        return problem is None

@@ -1,0 +1,112 @@
+"""The loop over a stand-in model whose logits depend on every token that it finds in the cache."""
+
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cgen.core.blocks import BlockPool
+from cgen.core.request import Request
+from cgen.core.sample import Outcome
+from cgen.core.sequence import Sequence
+from cgen.draft import Drafter
+from cgen.runtime.loop import Loop
+from cgen.runtime.scheduler import Scheduler
+from cgen_grammars import Prompt, Vocabulary, catalog
+from cgen_kernels.types import BLOCK_SIZE
+
+FIRST = 400  # the stand-in writes only this token and the next, so that drafts often hit
+
+
+def successor(tokens):
+    return FIRST + (zlib.crc32(np.array(tokens, np.int32).tobytes()) % 5 == 0)
+
+
+class Echo:
+    def __init__(self, num_blocks):
+        self.cache = np.zeros((num_blocks, BLOCK_SIZE), np.int32)
+
+    def copy_block(self, source, target):
+        self.cache[target] = self.cache[source]
+
+    def read(self, batch):
+        tables = batch.block_tables.repeat(np.diff(batch.query_starts), axis=0)
+        for table, position, token in zip(tables, batch.positions, batch.tokens, strict=True):
+            self.cache[table[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
+        contexts = [self.cache[tables[row]].ravel()[: batch.positions[row] + 1] for row in batch.logit_rows]
+        return np.eye(2, FIRST + 2, FIRST, np.float32)[[successor(context) - FIRST for context in contexts]]
+
+    def choose(self, logits, masks, draws):
+        return [Outcome(row) for row in logits]
+
+
+@pytest.fixture(scope="module")
+def vocabulary(smollm2_tokenizer):
+    return Vocabulary(smollm2_tokenizer, len(smollm2_tokenizer), [2])
+
+
+PROMPTS = st.lists(
+    st.tuples(st.sampled_from([FIRST, FIRST + 1]), st.sampled_from([1, 7, 31, 32, 64])), min_size=1, max_size=3
+)
+JOBS = st.tuples(PROMPTS, st.integers(1, 60), st.integers(0, 6), st.none() | st.integers(0, 30))
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.lists(JOBS, min_size=1, max_size=10), st.integers(8, 24), st.sampled_from([0, 2, 100]), st.integers(1, 6))
+def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(vocabulary, jobs, num_blocks, max_idle, max_batch):
+    runner, pool = Echo(num_blocks), BlockPool(num_blocks, max_idle)
+    loop = Loop(runner, Scheduler(pool, runner.copy_block, max_batch, chunk=64), Drafter(vocabulary, 0.1, True, True))
+    live = {}
+
+    def step():
+        for sequence, steps_left in list(live.items()):
+            live[sequence] = steps_left and steps_left - 1
+            if sequence.is_finished or steps_left == 0:
+                assert sequence.error is None
+                tokens = sequence.tokens
+                assert all(tokens[at] == successor(tokens[:at]) for at in range(sequence.num_prompt, len(tokens)))
+                assert 0 <= sequence.num_reused < sequence.num_prompt
+                loop.remove(sequence)
+                del live[sequence]
+        if live:
+            loop.step()
+
+    for runs, max_tokens, pause, lifetime in jobs:
+        tokens = [token for token, count in runs for _ in range(count)]
+        prompt = Prompt("", tokens, catalog.find("hermes"), (), frozenset(), "off")
+        sequence = Sequence(Request(constrain=False), prompt, vocabulary, frozenset([2]), max_tokens, 0)
+        loop.add(sequence)
+        live[sequence] = lifetime
+        for _ in range(pause):
+            step()
+    for _ in range(2000):
+        step()
+    assert not live
+    assert pool.num_available == num_blocks
+    assert pool.num_idle <= max(max_idle, 8) * bool(max_idle)
+
+
+def test_going_back_into_a_shared_block_leaves_it_as_it_was(vocabulary):
+    runner = Echo(16)
+    scheduler = Scheduler(BlockPool(16, 16), runner.copy_block, 4, chunk=256)
+    loop = Loop(runner, scheduler, Drafter(vocabulary, 0.1, False, False))
+
+    def start():
+        prompt = Prompt("", [FIRST] * 70, catalog.find("hermes"), (), frozenset(), "off")
+        loop.add(sequence := Sequence(Request(constrain=False), prompt, vocabulary, frozenset([2]), 20, 0))
+        loop.step()
+        return sequence
+
+    def finish(sequence):
+        while not sequence.is_finished:
+            loop.step()
+        loop.remove(sequence)
+        return sequence.tokens
+
+    expected, rewound = finish(start()), start()
+    rewound.tokens[40:], rewound.num_cached = [FIRST + 1] * 3, 40  # as a resampled call does after a preemption
+    tokens = finish(rewound)
+    assert all(tokens[at] == successor(tokens[:at]) for at in range(43, len(tokens)))
+    assert finish(start()) == expected
