@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 SHARD_SIZE = 2_000_000_000  # numbers in one file, which bounds the memory needed
 
 
-def quantize(model: str | os.PathLike[str], folder: str | os.PathLike[str]) -> Path:
+def quantize(model: str | os.PathLike[str], folder: str | os.PathLike[str], revision: str | None = None) -> Path:
     """Write `model` to `folder`, which must not exist yet. It appears whole or not at all."""
     target = Path(folder).expanduser().absolute()
     if os.path.lexists(target):
         raise ModelError(f"{folder} exists already; name a new folder")
-    checkpoint = Checkpoint(os.fspath(model))
+    checkpoint = Checkpoint(os.fspath(model), revision)
     if stored_scheme(checkpoint):
         raise ModelError(f"{checkpoint.name} is quantized already; use it as it is")
     plan = _Plan(checkpoint)

@@ -55,10 +55,10 @@ class Progress(tqdm):
 class Checkpoint:
     """Weights are fetched only when they are first asked for. `config` is the text side of `outer_config`."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
         self._is_local = Path(model).expanduser().is_dir()
-        self.folder = Path(model).expanduser() if self._is_local else self._find_on_hub()
+        self.folder = Path(model).expanduser() if self._is_local else self._find_on_hub(revision)
         if not (self.folder / "config.json").is_file():
             raise ModelError(f"{model}: no config.json; give a folder or hub model in transformers' format")
         with self.reading("config.json"):
@@ -148,13 +148,14 @@ class Checkpoint:
         with self.reading(stored.file.name), safe_open(stored.file, "pt") as file:
             return file.get_tensor(name)
 
-    def _find_on_hub(self) -> Path:
+    def _find_on_hub(self, revision: str | None) -> Path:
         try:
-            return self._download(SMALL_FILES)
+            return self._download(SMALL_FILES, revision=revision)
         except ModelError:
             # A cache that another program filled may lack only files like the licence, and be offline or read-only.
             with contextlib.suppress(ModelError):
-                if ((folder := self._download(NEEDED_FILES, local_files_only=True)) / "config.json").is_file():
+                folder = self._download(NEEDED_FILES, revision=revision, local_files_only=True)
+                if (folder / "config.json").is_file():
                     return folder
             raise
 

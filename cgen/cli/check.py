@@ -19,10 +19,14 @@ STATE_LAYERS = ("linear_attention", "mamba", "conv", "mlp", "moe")  # these keep
 
 
 def check(
-    model: str, tools: tuple[Tool, ...] = (), dialect: str | None = None, chat_template: str | None = None
+    model: str,
+    tools: tuple[Tool, ...] = (),
+    dialect: str | None = None,
+    chat_template: str | None = None,
+    revision: str | None = None,
 ) -> Iterator[str]:
     """The lines of a report. What would stop the model or the tools from running is raised where it is found."""
-    checkpoint, device = Checkpoint(model), find_device("auto")
+    checkpoint, device = Checkpoint(model, revision), find_device("auto")
     yield f"Model:    {model} ({checkpoint.outer_config.model_type}, context {checkpoint.max_context:,})"
     path, reason = foresee(checkpoint, checkpoint.max_context)  # no template would help a model that cannot run
     chosen = catalog.find(dialect) if dialect else None
