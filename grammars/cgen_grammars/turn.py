@@ -1,9 +1,10 @@
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from cgen_grammars.errors import RequestError
 from cgen_grammars.tools.tool import Tool
 
+Choice = Literal["auto", "required", "none"]
 ReasoningState = Literal["optional", "open", "off"]  # "open": the prompt has opened the block
 
 
@@ -12,21 +13,40 @@ class Turn:
     """What one reply may hold."""
 
     tools: tuple[Tool, ...] = ()
-    choice: Literal["auto", "required", "none"] = "auto"
+    choice: Choice = "auto"
     named: str | None = None  # exactly one call, of this tool
     parallel: bool = True
-    answer_schema: dict[str, Any] | None = None  # governs the text answer only
+    answer_schema: dict[str, Any] | type | None = None  # a JSON Schema or a pydantic model, for the text answer only
     reasoning: ReasoningState = "optional"
     builtin_tools: frozenset[str] | None = None  # the tools that may use a form for built-in tools; None is all
 
     def __post_init__(self) -> None:
         if self.named is not None:
-            if not any(tool.name == self.named for tool in self.tools):
-                names = [tool.name for tool in self.tools]
-                raise RequestError(f"tool_choice: no tool {self.named!r}; use one of {names}")
+            names = [tool.name for tool in self.tools]
+            if self.named not in names:
+                choices = ", ".join(["auto", "none", "required", *names[:20]])
+                raise RequestError(f"tool_choice: no tool {self.named!r}; use one of {choices}")
             object.__setattr__(self, "choice", "required")
         if self.choice == "required" and not self.tools:
-            raise RequestError("tool_choice: 'required' needs at least one tool")
+            raise RequestError('tool_choice: "required" needs at least one tool')
+
+    @classmethod
+    def of(cls, tools: tuple[Tool, ...], tool_choice: Any = "auto", **fields: Any) -> Self:
+        """The turn for OpenAI's `tool_choice`."""
+        return cls(tools, *cls.read_choice(tool_choice), **fields)
+
+    @staticmethod
+    def read_choice(tool_choice: Any) -> tuple[Choice, str | None]:
+        """`tool_choice` as one word, and the tool that it names. Naming a tool requires a call."""
+        match tool_choice:
+            case "auto" | "none" | "required":
+                return tool_choice, None
+            case str(name) | {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+                return "required", name
+        raise RequestError(
+            'tool_choice: use "auto", "none", "required", a tool\'s name '
+            'or {"type": "function", "function": {"name": ...}}'
+        )
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:

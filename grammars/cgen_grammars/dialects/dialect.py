@@ -43,7 +43,7 @@ class Dialect(Declaration):
         tools: Iterable[Any] | None,
         tokenizer: Any,
         *,
-        tool_choice: str = "auto",
+        tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         reasoning: ReasoningState = "optional",
     ) -> str:
@@ -51,12 +51,9 @@ class Dialect(Declaration):
 
         It leaves out the keywords that no mask can express, so check what comes back with `parse`.
         """
-        if not isinstance(tool_choice, str):
-            raise RequestError("tool_choice: use auto, none, required or a tool's name")
         if reasoning not in get_args(ReasoningState):
             raise RequestError(f"reasoning: use one of {', '.join(get_args(ReasoningState))}, not {reasoning!r}")
-        choice: Any = {"choice" if tool_choice in ("auto", "none", "required") else "named": tool_choice}
-        turn = Turn(prepare_tools(tools), parallel=parallel_tool_calls, reasoning=reasoning, **choice)
+        turn = Turn.of(prepare_tools(tools), tool_choice, parallel=parallel_tool_calls, reasoning=reasoning)
         return export_grammar(self, turn, tokenizer)
 
     def cfg(self, tools: Iterable[Any] | None, tokenizer: Any, **options: Any) -> "CFG":

@@ -62,12 +62,12 @@ def tool_schemas(tools: Iterable[Tool]) -> dict[str, Schema]:
     return schemas
 
 
-def answer_schema(schema: dict[str, Any] | None) -> Schema | None:
+def answer_schema(schema: Any) -> Schema | None:
     """The schema of a `response_format`; the same object for a repeated one."""
     if schema is None:
         return None
     try:
-        text = json.dumps(schema)
+        text = json.dumps(schema.model_json_schema() if isinstance(schema, type) else schema)
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"response_format: the schema is not JSON: {error}") from error
     return _answer_schema(text)

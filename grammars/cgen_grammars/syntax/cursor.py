@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import regex
@@ -9,6 +10,7 @@ import regex
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], None]
+Submit = Callable[[Callable[[], Any]], Future[Any]]
 
 GAP = r"[ \t\r\n]{0,200}"  # bounded, since an undecided match is tried again with each new piece
 _SPACE = regex.compile(r"[ \t\r\n]*")
@@ -24,10 +26,12 @@ def any_of(*texts: str) -> Any:
 
 
 class Cursor:
-    def __init__(self, text: str = "", ended: bool = False) -> None:
+    def __init__(self, text: str = "", ended: bool = False, submit: Submit | None = None) -> None:
         self.text = text
         self.position = 0
         self.ended = ended
+        self.pending: Future[Any] | None = None
+        self._submit = submit
         self._recorded: list[str] | None = None
         self._record_from = 0
 
@@ -50,6 +54,17 @@ class Cursor:
         """All that was read since `record`."""
         pieces, self._recorded = self._recorded or [], None
         return "".join(pieces) + self.text[self._record_from : self.position]
+
+    def wait_for(self, check: Callable[[], T]) -> Reading[T]:
+        """The result of a check that may be slow, and so is handed to `submit` if there is one."""
+        if not self._submit:
+            return check()
+        future: Future[T] = self._submit(check)
+        self.pending = future
+        while not future.done():
+            yield
+        self.pending = None
+        return future.result()
 
     def look(self, pattern: Any) -> Reading[Any]:
         """The match here, or None, without moving. The pattern must not be able to grow once it has matched."""

@@ -168,7 +168,10 @@ class Tagged:
             if is_live and len(readings) == 1:
                 num_emitted += 1
                 emit("" if only_string else members[-1][0])
-        emit("".join(_choose(members, schema)[num_emitted:]) + "}")
+        chosen = [readings[0] for readings in members]
+        if schema and any(len(readings) > 1 for readings in members):
+            chosen = (yield from cursor.wait_for(lambda: _choose(members, schema))) or chosen
+        emit("".join(chosen[num_emitted:]) + "}")
 
     def _read_key(self, cursor: Cursor) -> Reading[tuple[_Tag, str] | None]:
         for tag in self._tags:
@@ -243,10 +246,9 @@ def _takes(options: list[Option], text: str) -> bool:
     return not options
 
 
-def _choose(members: list[list[str]], schema: Schema | None) -> tuple[str, ...]:
-    """The first reading of all the members that the schema allows, else the likeliest."""
-    if schema and any(len(readings) > 1 for readings in members):
-        for reading in itertools.islice(itertools.product(*members), _MAX_READINGS):
-            if schema.find_fault("{" + "".join(reading) + "}") is None:
-                return reading
-    return tuple(readings[0] for readings in members)
+def _choose(members: list[list[str]], schema: Schema) -> list[str] | None:
+    """The first reading of all the members that the schema allows."""
+    for reading in itertools.islice(itertools.product(*members), _MAX_READINGS):
+        if schema.find_fault("{" + "".join(reading) + "}") is None:
+            return list(reading)
+    return None

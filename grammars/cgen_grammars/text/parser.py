@@ -3,6 +3,7 @@
 import codecs
 import functools
 import re
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ import regex
 from cgen_grammars.mask.vocabulary import Vocabulary
 from cgen_grammars.schema.schema import answer_schema, tool_schemas
 from cgen_grammars.syntax.call_form import NAME_CHARACTER, Form
-from cgen_grammars.syntax.cursor import GAP, Cursor, MalformedError, Reading, any_of
+from cgen_grammars.syntax.cursor import GAP, Cursor, MalformedError, Reading, Submit, any_of
 from cgen_grammars.syntax.declaration import Declaration
 from cgen_grammars.syntax.slots import loose_pattern
 from cgen_grammars.syntax.strings import dump_string, fragment
@@ -72,11 +73,18 @@ class _Trimmed:
 class Parser:
     """Reads one turn. The events are the same however the text is split, but for the sizes of their pieces.
 
-    With `validate=False`, a call that breaks its schema ends as a valid one does.
+    With `validate=False`, a call that breaks its schema ends as a valid one does. With `submit`, each check of a
+    finished call or answer is handed to it and may run on another thread: see `pending`.
     """
 
     def __init__(
-        self, dialect: Declaration, turn: Turn, vocabulary: Vocabulary | None = None, *, validate: bool = True
+        self,
+        dialect: Declaration,
+        turn: Turn,
+        vocabulary: Vocabulary | None = None,
+        *,
+        validate: bool = True,
+        submit: Submit | None = None,
     ) -> None:
         self._dialect = dialect
         self._turn = turn
@@ -87,23 +95,34 @@ class Parser:
         self._odd_names = tuple(sorted((n for n in self._schemas if not _IS_PLAIN(n)), key=len, reverse=True))
         self._forms = [] if turn.choice == "none" else [_compile(form, self._odd_names) for form in dialect.forms]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._cursor = Cursor()
+        self._cursor = Cursor(submit=submit)
         self._events: list[Event] = []
         self._content = _Trimmed("text", self._events)
         self._reasoning = _Trimmed("reasoning", self._events)
         self._prose = self._content  # where text outside calls goes
         self._is_calling = False
         self._has_calls = False
+        self._is_cut_short = False
         self._num_calls = 0
         self._name: str | None = None
         self._arguments: list[str] = []
         self._num_emitted = 0  # of the pieces in `_arguments`
         self._reader = self._read_turn()
 
+    @property
+    def pending(self) -> Future[Any] | None:
+        """The check that reading waits for, after `finish` too. Once it is done, `resume` gives the further events."""
+        return self._cursor.pending
+
+    def resume(self) -> list[Event]:
+        next(self._reader, None)
+        if self._is_cut_short and not self.pending:
+            self._drop_the_rest()
+        return self._take_events()
+
     def feed(self, text: str) -> list[Event]:
         self._cursor.feed(text)
-        next(self._reader, None)
-        return self._take_events()
+        return self.resume()
 
     def feed_token(self, token: int) -> list[Event]:
         assert self._vocabulary, "feed_token needs a Vocabulary"
@@ -112,17 +131,17 @@ class Parser:
     def finish(self, truncated: bool = False) -> list[Event]:
         """End the turn. If it was cut short, an unfinished call or marker is dropped."""
         if truncated:
-            self._reader.close()
-            unread = self._cursor.unread
-            if len(unread) == 1 and self._prose.pieces and not self._is_calling and not self._has_calls:
-                self._prose.emit(unread)  # one character after text is likelier text than the start of a marker
-            return self._take_events()
+            self._is_cut_short = True
+            return self.resume()
         self._cursor.ended = True
-        events = self.feed(self._decoder.decode(b"", final=True))
-        if self._answer_schema and not self._has_calls:
-            fault = self._answer_schema.find_fault("".join(self._content.pieces))
-            events += [Event("call_error", f"response_format: {fault}")] if fault else []
-        return events
+        return self.feed(self._decoder.decode(b"", final=True))
+
+    def _drop_the_rest(self) -> None:
+        self._reader.close()
+        self._is_cut_short = False
+        unread = self._cursor.unread
+        if len(unread) == 1 and self._prose.pieces and not self._is_calling and not self._has_calls:
+            self._prose.emit(unread)  # one character after text is likelier text than the start of a marker
 
     def _take_events(self) -> list[Event]:
         if self._is_calling:
@@ -150,6 +169,10 @@ class Parser:
                     yield from self._skip(dialect.preamble.after)
                     self._content.emit("\n")
                     yield from self._start_message()
+        if (schema := self._answer_schema) and not self._has_calls:
+            answer = "".join(self._content.pieces)
+            if fault := (yield from cursor.wait_for(lambda: schema.find_fault(answer))):
+                self._events.append(Event("call_error", f"response_format: {fault}"))
 
     def _skip(self, marker: str) -> Reading[bool]:
         yield from self._cursor.skip_space()
@@ -200,9 +223,9 @@ class Parser:
             self._arguments.append(f'{{{dump_string(code.key)}: "')
             yield from self._cursor.scan(any_of(), lambda text: self._arguments.append(fragment(text)))
             self._arguments.append('"}')
-            self._end_call(None)
+            yield from self._end_call(None)
         else:
-            self._end_call(
+            yield from self._end_call(
                 f"malformed call: {trigger!r} is not followed by a tool's name in {self._dialect.name}'s form"
             )
 
@@ -236,7 +259,7 @@ class Parser:
             self._content.emit("" if is_valid else match[0])
         elif cursor.unread.strip():
             self._begin_call()
-            self._end_call(f"malformed call: expected another call or {block.form.close.strip()!r}")
+            yield from self._end_call(f"malformed call: expected another call or {block.form.close.strip()!r}")
         return True
 
     def _read_call(self, patterns: _Patterns, head: Any, relatives: list[_Patterns]) -> Reading[bool | None]:
@@ -252,11 +275,11 @@ class Parser:
                 yield from cursor.skip_space()
                 raise cursor.expected(repr(form.tail.strip()))
         except MalformedError as error:
-            self._end_call(f"malformed call{f' of {self._name!r}' if self._name else ''}: {error}")
+            yield from self._end_call(f"malformed call{f' of {self._name!r}' if self._name else ''}: {error}")
             return None
         cursor.position = found[1].end()
         self._name_call(self._tool_name(form, found[1]))
-        return self._end_call(None)
+        return (yield from self._end_call(None))
 
     def _tool_name(self, form: Form, match: Any) -> str | None:
         spelled = match.groupdict().get("name")
@@ -278,13 +301,13 @@ class Parser:
             self._events.append(Event("arguments", text, self._num_calls))
             self._num_emitted = len(self._arguments)
 
-    def _end_call(self, problem: str | None) -> bool:
+    def _end_call(self, problem: str | None) -> Reading[bool]:
         self._emit_arguments()
         arguments, raw = "".join(self._arguments), self._cursor.recording()
         if problem is None:
             if not (schema := self._schemas.get(self._name or "")):
                 problem = f"no tool named {self._name!r}"
-            elif self._validate and (fault := schema.find_fault(arguments)):
+            elif self._validate and (fault := (yield from self._cursor.wait_for(lambda: schema.find_fault(arguments)))):
                 problem = f"{schema.owner}: {fault}"
         self._is_calling, self._name = False, None
         if problem is None:

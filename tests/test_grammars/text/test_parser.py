@@ -3,11 +3,24 @@ import json
 import random
 import time
 import timeit
+from concurrent.futures import Future
 
 import pytest
 
 from cgen_grammars import Parser, Turn, catalog, prepare_tools
-from test_grammars.samples import CALL, DIALECTS, FAMILIES, WEATHER, calls_of, cases, markers_of, read, split, tool
+from test_grammars.samples import (
+    CALL,
+    DIALECTS,
+    FAMILIES,
+    WEATHER,
+    calls_of,
+    cases,
+    markers_of,
+    merged,
+    read,
+    split,
+    tool,
+)
 
 each_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
 HERMES = catalog.find("hermes")
@@ -116,6 +129,23 @@ def test_a_json_answer_is_checked_and_may_hold_markers():
     kind, reason, index = read(HERMES, turn, '{"bad": 1}')[-1]
     assert (kind, index) == ("call_error", None) and "response_format" in reason and "'not'" in reason
     assert read(HERMES, turn, [HERMES.render([CALL])])[-1][0] == "call_end"
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+@pytest.mark.parametrize(("values", "num_checks"), [([2, "x"], 3), ([], 1)])
+def test_checks_that_run_elsewhere_give_the_same_events(values, num_checks, truncated):
+    dialect, tools = catalog.find("glm47"), [tool({"v": {"type": ["integer", "string"], "maximum": 5}})]
+    turn = Turn(prepare_tools(tools), answer_schema={"type": "array"})
+    text = dialect.render([{"name": "f", "arguments": {"v": v}} for v in values], tools) if values else "{}"
+    checks = []
+    parser = Parser(dialect, turn, submit=lambda check: checks.append(check) or Future())
+    events = parser.feed(text) + parser.finish(truncated)
+    while parser.pending:
+        assert parser.resume() == []
+        parser.pending.set_result(checks[-1]())
+        events += parser.resume()
+    assert merged(events) == read(dialect, turn, [text], truncated)
+    assert len(checks) == (0 if truncated and not values else num_checks)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
