@@ -15,8 +15,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from cgen.checkpoint.files import INDEX_FILE, SINGLE_FILE, SMALL_FILES, Checkpoint, Progress
+from cgen.checkpoint.files import INDEX_FILE, SINGLE_FILE, Checkpoint
 from cgen.checkpoint.fp8 import FLOATS, quantize_weight, stored_scheme
+from cgen.checkpoint.hub import SMALL_FILES
+from cgen.checkpoint.progress import Progress
 from cgen.errors import ModelError
 from cgen.model.hf.assemble import FINISH_ON_LOAD
 from cgen.model.hf.skeleton import Role, expert_fields, roles, skeleton
@@ -116,7 +118,8 @@ def _write_settings(checkpoint: Checkpoint, plan: _Plan, folder: Path) -> None:
     for pattern in SMALL_FILES:
         for path in checkpoint.folder.glob(pattern):
             if path.is_file() and not path.name.endswith(".index.json"):
-                shutil.copyfile(path, folder / path.name)
+                (copy := folder / path.relative_to(checkpoint.folder)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
     scheme = QuantizationConfig(
         config_groups={"FP8_DYNAMIC": ["Linear"]},
         ignore=plan.ignore_list(),

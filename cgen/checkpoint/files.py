@@ -8,25 +8,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import safe_open
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
+from cgen.checkpoint import hub
 from cgen.errors import ModelError
 from cgen_grammars import stop_ids
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "LICENSE*", "NOTICE*"]
 CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 UNSTATED_CONTEXT = 8192  # for models whose positions have no limit, such as Mamba
-NEEDED_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.*", INDEX_FILE]
-SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_OFFLINE = "not whole in the cache, and the hub is switched off; unset HF_HUB_OFFLINE for one run, or give a folder"
+DRAW_SETTINGS = ("temperature", "top_p", "top_k", "min_p")
+PROCESSOR_FILES = ("chat_template.json", "processor_config.json")  # where multimodal models may keep their template
 
 
 class Stored(NamedTuple):
@@ -43,22 +39,15 @@ class Stored(NamedTuple):
         return self.dtype == "F8_E4M3"
 
 
-class Progress(tqdm):
-    """A bar that shows only on a terminal, and only for work that takes a while."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        options.pop("name", None)
-        options.update(disable=None, leave=False, delay=0.5)
-        super().__init__(*arguments, **options)
-
-
 class Checkpoint:
     """Weights are fetched only when they are first asked for. `config` is the text side of `outer_config`."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
         self._is_local = Path(model).expanduser().is_dir()
-        self.folder = Path(model).expanduser() if self._is_local else self._find_on_hub(revision)
+        if self._is_local and revision:
+            raise ModelError(f"revision: {model} is a folder, and only a hub model has revisions")
+        self.folder = Path(model).expanduser() if self._is_local else hub.find(model, revision)
         if not (self.folder / "config.json").is_file():
             raise ModelError(f"{model}: no config.json; give a folder or hub model in transformers' format")
         with self.reading("config.json"):
@@ -82,7 +71,12 @@ class Checkpoint:
 
     def load_tokenizer(self) -> Any:
         with self.reading("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=self.outer_config, trust_remote_code=False)
+            # Beside a tekken.json, transformers would prefer mistral-common's tokenizer, which has no template.
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.folder, config=self.outer_config, trust_remote_code=False, mistral_format=False
+            )
+        for name in PROCESSOR_FILES:
+            tokenizer.chat_template = tokenizer.chat_template or self.read_json(name).get("chat_template")
         # With its files missing, transformers can hand back an empty tokenizer.
         is_empty = len(tokenizer) <= len(tokenizer.all_special_ids) + 2
         # Gemma 3's has a token for images that its text models lack. A special token enters only by the template.
@@ -98,10 +92,11 @@ class Checkpoint:
         return tokenizer
 
     def sampling_defaults(self) -> dict[str, Any]:
-        settings = {
-            name: self._generation[name] for name in SAMPLING_SETTINGS if self._generation.get(name) is not None
-        }
-        return {"temperature": 1.0} | settings if self._generation.get("do_sample") else settings | {"temperature": 0.0}
+        """Without `do_sample`, any setting for a draw shows that the model's makers meant it to sample."""
+        stated = {name: value for name, value in self._generation.items() if value is not None}
+        settings = {name: stated[name] for name in (*DRAW_SETTINGS, "repetition_penalty") if name in stated}
+        samples = stated.get("do_sample", any(name in stated for name in DRAW_SETTINGS))
+        return {"temperature": 1.0} | settings if samples else settings | {"temperature": 0.0}
 
     def stop_ids(self, tokenizer: Any, markers: Iterable[str]) -> frozenset[int]:
         """Every token that any of the model's files says ends a turn, and those of the dialect's `markers` it has."""
@@ -119,8 +114,8 @@ class Checkpoint:
                 raise ValueError(f"{outside[0]} lies outside the checkpoint")
         if not self._is_local and not all((self.folder / name).exists() for name in files):
             if constants.HF_HUB_OFFLINE:
-                raise ModelError(f"{self.name}: {_OFFLINE}")
-            self._download(files, revision=self.folder.name)
+                raise ModelError(f"{self.name}: {hub.OFFLINE}")
+            hub.download(self.name, self.folder.name, files)
         tensors = {}
         for name in files:
             if not (self.folder / name).is_file():
@@ -148,39 +143,6 @@ class Checkpoint:
         with self.reading(stored.file.name), safe_open(stored.file, "pt") as file:
             return file.get_tensor(name)
 
-    def _find_on_hub(self, revision: str | None) -> Path:
-        try:
-            return self._download(SMALL_FILES, revision=revision)
-        except ModelError:
-            # A cache that another program filled may lack only files like the licence, and be offline or read-only.
-            with contextlib.suppress(ModelError):
-                folder = self._download(NEEDED_FILES, revision=revision, local_files_only=True)
-                if (folder / "config.json").is_file():
-                    return folder
-            raise
-
-    def _download(self, patterns: list[str], **options: Any) -> Path:
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Progress, **options
-                )
-            )
-        except GatedRepoError as error:
-            advice = (
-                f"the model is gated; accept its terms at https://huggingface.co/{self.name} and run `hf auth login`"
-            )
-            raise ModelError(f"{self.name}: {advice}") from error
-        except (RepositoryNotFoundError, HFValidationError) as error:
-            advice = "no such folder or hub model; check the name, or run `hf auth login` if it is private"
-            raise ModelError(f"{self.name}: {advice}") from error
-        except LocalEntryNotFoundError as error:
-            advice = "no such folder, not in the cache, and the hub does not give it; check the name and the connection"
-            raise ModelError(f"{self.name}: {_OFFLINE if constants.HF_HUB_OFFLINE else advice}") from error
-        except OSError as error:
-            advice = "check the name and the connection, and that HF_HOME is a writable folder with room"
-            raise ModelError(f"{self.name}: the download failed ({_first_line(error)}); {advice}") from error
-
     @contextlib.contextmanager
     def reading(self, what: str) -> Iterator[None]:
         try:
@@ -188,8 +150,4 @@ class Checkpoint:
         except ModelError:
             raise
         except Exception as error:  # the readers have no common error type
-            raise ModelError(f"{self.name}: cannot read {what}: {_first_line(error)}") from error
-
-
-def _first_line(error: Exception) -> str:
-    return " ".join(str(error).split("\n\n")[0].split()) or type(error).__name__
+            raise ModelError(f"{self.name}: cannot read {what}: {hub.summary(error)}") from error

@@ -1,5 +1,6 @@
 """How much memory a model needs, and how much there is."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,12 @@ from cgen.checkpoint.files import Checkpoint
 from cgen.model.fused.decoder import MODEL_TYPES, head_dim
 from cgen_kernels.types import BLOCK_SIZE
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+PROCESS = Path("/proc/self")
+# For each version of cgroups: the file of the limit, the file of the use, and how memory.stat marks a whole subtree.
+_CGROUP_FILES = {
+    "cgroup2": ("memory.max", "memory.current", ""),
+    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def free_bytes(device: torch.device) -> int:
@@ -19,10 +25,39 @@ def free_bytes(device: torch.device) -> int:
             + torch.cuda.memory_reserved(device)
             - torch.cuda.memory_allocated(device)
         )
-    available = psutil.virtual_memory().available
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        return min(available, int(limit) - psutil.Process().memory_info().rss)
-    return available
+    return min([psutil.virtual_memory().available, *(room for group in _cgroups() for room in _room_in(*group))])
+
+
+def _cgroups() -> Iterator[tuple[Path, str]]:
+    """The folder and version of this process's memory cgroup, and of each visible one above it."""
+    own = {}
+    for line in _read(PROCESS / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            own["cgroup" if controllers else "cgroup2"] = Path(path)
+    for line in _read(PROCESS / "mountinfo").splitlines():
+        mount, _, system = line.partition(" - ")
+        (root, folder), version = mount.split()[3:5], system.split()[0]
+        if version in own and own[version].is_relative_to(root):  # a container sees only a part of the tree
+            inner = own[version].relative_to(root)
+            yield from ((folder / each, version) for each in (inner, *inner.parents))
+
+
+def _room_in(folder: Path, version: str) -> Iterator[int]:
+    """Under each limit of a cgroup. Other processes in it count, and cached files do not, since they give way."""
+    limit_file, use_file, prefix = _CGROUP_FILES[version]
+    stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+    cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+    for limit in (_read(folder / limit_file), stat.get("hierarchical_memory_limit", "")):
+        if limit.isdigit():
+            yield int(limit) - int(_read(folder / use_file) or 0) + cached
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:  # not Linux, or no such controller
+        return ""
 
 
 def weight_bytes(checkpoint: Checkpoint, is_fp8: bool) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgen.checkpoint.files import Progress
+from cgen.checkpoint.progress import Progress
 from cgen.core.batch import Batch
 from cgen.core.cached_text import CachedText
 from cgen.core.sample import Draw, Outcome

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from cgen.checkpoint.files import Checkpoint, Progress
+from cgen.checkpoint.files import Checkpoint
 from cgen.checkpoint.fp8 import HEAD
+from cgen.checkpoint.progress import Progress
 from cgen.checkpoint.weights import Weights
 from cgen_kernels.types import Attention, Matrix, Norm, Sublayer
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgen.checkpoint.files import Progress
+from cgen.checkpoint.progress import Progress
 from cgen.core.batch import Batch, Size
 from cgen.core.blocks import num_blocks_for
 from cgen.core.sample import Draw, Outcome

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from cgen.checkpoint.files import Progress
 from cgen.checkpoint.fp8 import quantize_weight
+from cgen.checkpoint.progress import Progress
 from cgen.checkpoint.weights import Weights
 from cgen.model.hf.experts import Expert, Experts, InputWeightedMixture, has_silu_gate
 from cgen.model.hf.linear import Linear, PackedWeight

@@ -28,7 +28,7 @@ class Role(enum.Enum):
 def skeleton(checkpoint: Checkpoint) -> Any:
     """A `...ForCausalLM` on the meta device, in fp32 and with a config of its own."""
     config = checkpoint.config
-    if cause := _why_not_causal(checkpoint):
+    if cause := _refusal(checkpoint):
         raise ModelError(f"{checkpoint.name}: model_type {checkpoint.outer_config.model_type!r} {cause}")
     with checkpoint.reading("config.json"), torch.device("meta"):
         # Only the eager attention follows every setting, such as a cap on the scores.
@@ -81,7 +81,7 @@ def _routes(model: nn.Module, name: str) -> bool:
     return "router" in name or any(key == "experts" for key, _ in parent.named_children())
 
 
-def _why_not_causal(checkpoint: Checkpoint) -> str | None:
+def _refusal(checkpoint: Checkpoint) -> str | None:
     config = checkpoint.config
     if checkpoint.outer_config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         return "needs an encoder; cgen runs causal language models only"
@@ -91,4 +91,8 @@ def _why_not_causal(checkpoint: Checkpoint) -> str | None:
     sees_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if is_encoder or sees_ahead or getattr(config, "is_causal", None) is False:
         return "attends in both directions; cgen runs causal language models only"
+    if config.model_type == "minimax_m2" and "partial_rotary_factor" not in config.rope_parameters:
+        width = getattr(config, "rotary_dim", None)  # later versions turn this into the factor
+        if width not in (None, config.head_dim):
+            return "has a rotary_dim, which this version of transformers ignores; install transformers 5.18 or later"
     return None

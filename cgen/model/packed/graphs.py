@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgen.checkpoint.files import Progress
+from cgen.checkpoint.progress import Progress
 from cgen.core.batch import Batch, Size
 from cgen.model.packed.attention import PagedCache
 from cgen.model.packed.runner import PackedRunner

@@ -1,15 +1,19 @@
 """Checkpoints that are refused, and the writing of new ones."""
 
+import json
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.mistral import tokenizer as mistral_tokenizer
+from transformers.models.auto import tokenization_auto
 
 import cgen
 import cgen.quantize
 import tiny
+from cgen.checkpoint import Checkpoint
 from cgen.quantize import quantize
 
 QUERY = "model.layers.0.self_attn.q_proj"
@@ -89,6 +93,31 @@ def test_a_damaged_file_is_named(file, damage, cause, tiny_fp8, tmp_path):
     damage(shutil.copytree(tiny_fp8, tmp_path / "model") / file)
     with pytest.raises(cgen.ModelError, match=cause):
         cgen.Engine(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({"temperature": 0.7}, {"temperature": 0.7}),
+        ({"top_p": 0.9, "do_sample": None}, {"temperature": 1, "top_p": 0.9}),
+        ({"do_sample": True}, {"temperature": 1}),
+        ({"temperature": 0.7, "do_sample": False}, {"temperature": 0}),
+        ({"repetition_penalty": 1.1}, {"temperature": 0, "repetition_penalty": 1.1}),
+    ],
+)
+def test_a_model_samples_if_its_makers_say_how(stated, expected, tiny_folder, tmp_path):
+    shutil.copy(tiny_folder / "config.json", tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps(stated))
+    assert Checkpoint(str(tmp_path)).sampling_defaults() == expected
+
+
+def test_a_tekken_file_does_not_displace_the_tokenizer(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    for module in (tokenization_auto, mistral_tokenizer):
+        monkeypatch.setattr(module, "is_mistral_common_available", lambda: True)
+    folder = tiny.edited(tiny_folder, tmp_path / "model", lambda config: config.update(model_type="mistral"))
+    (folder / "tekken.json").write_text("{}")
+    assert "<|im_start|>" in Checkpoint(str(folder)).load_tokenizer().chat_template
 
 
 def test_weights_that_are_not_numbers_give_an_error_and_no_reply(tiny_fp8, tmp_path):

@@ -18,6 +18,7 @@ from bench.gpu.random_llama import tokenizer
 from cgen.checkpoint.files import Checkpoint
 from cgen.errors import ModelError
 from cgen.model.load import find_kernels
+from cgen.quantize import quantize
 from cgen_kernels import ops
 from cgen_kernels.cpu import target
 from cgen_kernels.cpu.quantize import inverse_rms
@@ -31,9 +32,12 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         files, path = self.server.files, self.path.partition("?")[0]
-        name = path.rpartition("/")[2]
+        name = path.partition("/resolve/")[2].partition("/")[2]
+        self.server.is_awake.wait()
         if MODEL not in path:
             self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/revision/" in path and path.rpartition("/")[2] not in ("main", "v1", COMMIT):
+            self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif "/tree/" in path:
             tree = [
                 {"type": "file", "path": key, "size": len(data), "oid": digest(data)} for key, data in files.items()
@@ -54,7 +58,8 @@ class Hub(BaseHTTPRequestHandler):
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        is_dropped = self.path.endswith(self.server.dropped)
+        self.wfile.write(body if self.command == "GET" and not is_dropped else b"")
 
     def log_message(self, *_):
         pass
@@ -73,7 +78,8 @@ def folder(tmp_path_factory):
 def hub(folder, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"LICENSE": b"Terms"}
-        server.is_gated = False
+        server.is_gated, server.dropped, server.is_awake = False, (), threading.Event()
+        server.is_awake.set()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -85,6 +91,7 @@ def hub(folder, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         yield server
+        server.is_awake.set()
         server.shutdown()
 
 
@@ -115,6 +122,57 @@ def test_what_an_offline_cache_lacks_is_not_passed_over(hub, monkeypatch, absent
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="unset HF_HUB_OFFLINE"):
         read()
+
+
+def test_a_hub_that_stalls_blocks_nothing(hub, monkeypatch, caplog):
+    expected, threads = read(), set(threading.enumerate())
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    hub.is_awake.clear()
+    assert read() == expected
+    assert "using the cached" in caplog.text
+    with pytest.raises(ModelError, match="timed out"):
+        read("someone/else")
+    hub.is_awake.set()
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(5)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors"])
+def test_a_dropped_download_is_explained_and_can_be_repeated(hub, folder, monkeypatch, name):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's own retries
+    hub.dropped = (name,)
+    with pytest.raises(ModelError, match=r"the download failed.*try again"):
+        read()
+    hub.dropped = ()
+    assert read() == read(folder)
+
+
+def test_a_revision_is_fetched_or_refused(hub, folder, monkeypatch):
+    assert Checkpoint(MODEL, "v1").folder.name == COMMIT
+    with pytest.raises(ModelError, match="no revision 'v2'"):
+        Checkpoint(MODEL, "v2")
+    with pytest.raises(ModelError, match="only a hub model has revisions"):
+        Checkpoint(str(folder), "v1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Checkpoint(MODEL, "v1").folder == Checkpoint(MODEL, COMMIT).folder
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            {"chat_template.jinja": b"chat", "additional_chat_templates/tool_use.jinja": b"tools"},
+            {"default": "chat", "tool_use": "tools"},
+        ),
+        ({"chat_template.json": b'{"chat_template": "old"}'}, "old"),
+        ({"chat_template.json": b'{"chat_template": "old"}', "chat_template.jinja": b"new"}, "new"),
+    ],
+)
+def test_templates_survive_the_hub_and_quantizing(hub, tmp_path, files, expected):
+    hub.files |= files | {"original/params.json": b"{}"}
+    for model in (MODEL, str(quantize(MODEL, tmp_path / "fp8"))):
+        assert Checkpoint(model).load_tokenizer().chat_template == expected
+        assert not (Checkpoint(model).folder / "original").exists()
 
 
 def test_a_gated_model_says_how_to_get_access(hub):
