@@ -3,12 +3,15 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import cgen
 from bench.data import workload
 from bench.harness import command
+from cgen.core.batch import Feed
 from cgen.runtime.loop import Loop
+from cgen.runtime.scheduler import Slot
 
 FIELDS = ("context", "rows", "choices", "accepted_tokens")
 
@@ -18,13 +21,11 @@ def record(model: str, tasks: list[workload.Task]) -> list[dict[str, list[list[i
     passes: list[list[int]] = []
 
     class RecordingLoop(Loop):
-        def step(self) -> None:
-            if not self.scheduler.running or not (sequence := self.scheduler.running[0]).num_passes:
-                return super().step()
-            context, num_tokens, num_picks = sequence.num_cached, len(sequence.tokens), len(sequence.picks)
-            super().step()
-            num_rows = num_tokens - context + len(sequence.draft)
-            passes.append([context, num_rows, len(sequence.choices), len(sequence.picks) - num_picks])
+        def _pick(self, slot: Slot, feed: Feed, outcomes: list[Any]) -> None:
+            is_later, num_picks = slot.sequence.meter.num_passes, len(slot.sequence.picks)
+            super()._pick(slot, feed, outcomes)
+            if is_later:
+                passes.append([feed.start, len(feed.tokens), len(feed.choices), len(slot.sequence.picks) - num_picks])
 
     replies = []
     with mock.patch("cgen.engine.Loop", RecordingLoop), cgen.Engine(model, device="cpu") as engine:

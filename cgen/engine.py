@@ -12,23 +12,23 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mappi
 from typing import Any, Self
 
 from cgen.checkpoint import Checkpoint
-from cgen.core.blocks import BlockPool, num_blocks_for
 from cgen.core.limits import Limits
 from cgen.core.reply import Reply
 from cgen.core.request import Request
 from cgen.core.sequence import Sequence
 from cgen.defaults import DEFAULT
 from cgen.draft import Drafter
-from cgen.errors import ModelError
+from cgen.errors import BusyError, ClosedError, ModelError, as_exception
 from cgen.model import load_runner
 from cgen.runtime.loop import Loop
 from cgen.runtime.scheduler import Scheduler
-from cgen.runtime.worker import Job, Load, Worker
+from cgen.runtime.worker import Job, Load, Worker, require_unforked, start_check
 from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabulary, catalog, prepare_tools
 from cgen_kernels.types import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
 MAX_MEAN_TOKEN_LENGTH = 64  # characters; only a prompt of little but one repeated mark could exceed it and fit
+_DOCUMENTED_ERRORS = (RequestError, ModelError, BusyError, ClosedError, TimeoutError)
 Messages = Iterable[Any]
 Tools = Iterable[Any] | None
 
@@ -43,6 +43,7 @@ class Engine:
         self,
         model: str | os.PathLike[str] = DEFAULT,
         *,
+        revision: str | None = None,
         device: str = "auto",
         dialect: str | Dialect | None = None,
         chat_template: str | None = None,
@@ -51,9 +52,10 @@ class Engine:
         prefix_cache: bool = True,
         **limits: int | None,
     ) -> None:
+        require_unforked()
         self.model, self.limits = os.fspath(model), Limits.parse(limits)
         chosen = catalog.find(dialect) if isinstance(dialect, str) else dialect
-        checkpoint = Checkpoint(self.model)
+        checkpoint = Checkpoint(self.model, revision)
         tokenizer = checkpoint.load_tokenizer()
         try:
             self._prompter = Prompter(tokenizer, chat_template, chosen)
@@ -68,11 +70,8 @@ class Engine:
         self._vocabulary = Vocabulary(tokenizer, runner.vocabulary_size, sorted(self._stop_ids))
         self.max_context = self.limits.context_within(min(checkpoint.max_context, runner.num_blocks * BLOCK_SIZE))
         self.path = runner.route.path
-        if self.path == "stock":  # its caches cannot be cut back, and its runner keeps prefixes itself
-            speculate = prefix_cache = False
-        pool = BlockPool(runner.num_blocks, num_blocks_for(self.limits.prefix_cache_tokens) if prefix_cache else 0)
-        scheduler = Scheduler(pool, runner.copy_block, runner.max_batch or self.limits.max_batch, runner.chunk)
-        drafter = Drafter(self._vocabulary, runner.row_cost, speculate, remember=prefix_cache)
+        scheduler = Scheduler(runner, self.limits.max_batch, in_force.prefix_cache_tokens)
+        drafter = Drafter(self._vocabulary, runner.row_cost, speculate and runner.can_rewind, remember=prefix_cache)
         self._worker = Worker(
             Loop(runner, scheduler, drafter), num_threads, self.limits.max_batch + self.limits.max_queue
         )
@@ -116,7 +115,10 @@ class Engine:
         return self._afollow(messages, tools, options, is_streamed=True, partial_calls=partial_calls)
 
     def batch(self, requests: Iterable[Mapping[str, Any]]) -> list[Reply]:
-        """Replies, in order, to any number of requests, each the keyword arguments of `generate`."""
+        """Replies, in order, to any number of requests, each the keyword arguments of `generate`.
+
+        If one fails, the others still finish. Its error has `.replies`: for each request, its reply or its error.
+        """
         checked = []
         prepared: dict[int, Sequence] = {}  # each holds a grammar, so no more are kept than could be queued
         for index, request in enumerate(requests):  # one bad request should not cost the work on all before it
@@ -127,24 +129,27 @@ class Engine:
                 raise RequestError(f"requests[{index}]: {error}") from error
             if index < self.limits.max_batch + self.limits.max_queue:
                 prepared[index] = sequence
-        replies: dict[int, Reply] = {}
+        results: dict[int, Any] = {}
         finished: queue.SimpleQueue[int] = queue.SimpleQueue()
         running: dict[int, Job] = {}
         try:
-            while len(replies) < len(checked):
-                index = len(replies) + len(running)
-                if index < len(checked) and len(running) < self.limits.max_batch:
-                    sequence = prepared.pop(index) if index in prepared else self._prepare(*checked[index])
-                    sequence.clock.start = time.perf_counter()  # its timeout does not count the wait for its turn
-                    running[index] = Job(sequence, lambda _, index=index: finished.put(index))  # type: ignore[misc]
-                    self._worker.submit(running[index])
-                else:
-                    index = finished.get()
-                    replies[index] = Reply.of(running.pop(index).sequence)
+            while len(results) < len(checked):
+                index = len(results) + len(running)
+                try:
+                    if index < len(checked) and len(running) < self.limits.max_batch:
+                        sequence = prepared.pop(index) if index in prepared else self._prepare(*checked[index])
+                        sequence.meter.start = time.perf_counter()  # its timeout does not count the wait for its turn
+                        self._worker.submit(job := Job(sequence, lambda _, index=index: finished.put(index)))  # type: ignore[misc]
+                        running[index] = job
+                    else:
+                        index = finished.get()
+                        results[index] = Reply.of(running.pop(index).sequence)
+                except Exception as error:
+                    results[index] = error
         finally:
             for job in running.values():
                 job.is_cancelled = True
-        return [replies[index] for index in range(len(checked))]
+        return _all_or_first_error([results[index] for index in range(len(checked))])
 
     def render(self, messages: Messages, tools: Tools = None, **options: Any) -> Prompt:
         """The prompt that `generate` would give the model: its `.text` and `.token_ids`."""
@@ -188,9 +193,13 @@ class Engine:
                 f"messages: the prompt has {len(prompt.token_ids)} tokens, and the context holds {self.max_context} "
                 "with the reply; shorten the messages or give fewer tools"
             )
-        return Sequence(
-            request, prompt, self._vocabulary, self._stop_ids, min(room, request.token_limit or room), start
-        )
+        max_tokens = min(room, request.token_limit or room)
+        try:
+            return Sequence(request, prompt, self._vocabulary, self._stop_ids, max_tokens, start, start_check)
+        except (Exception, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as panic:
+            raise as_exception(panic) from panic
 
     def _follow(
         self, sequence: Sequence, is_streamed: bool, partial_calls: bool = False
@@ -233,6 +242,16 @@ def _arguments(request: Mapping[str, Any]) -> tuple[Messages, Tools, dict[str, A
     return list(messages) if isinstance(messages, Iterator) else messages, tools, options
 
 
+def _all_or_first_error(results: list[Any]) -> list[Reply]:
+    for index, result in enumerate(results):
+        if isinstance(result, Exception):
+            kind = type(result) if isinstance(result, _DOCUMENTED_ERRORS) else RuntimeError
+            error: Any = kind(f"requests[{index}]: {result}; the others' replies are in this error's .replies")
+            error.replies = results
+            raise error from result
+    return results
+
+
 def _kinds(is_streamed: bool, partial_calls: bool) -> tuple[str, ...]:
     return ("text", "reasoning", "call_end") * is_streamed + ("call_start", "arguments") * partial_calls
 
@@ -247,6 +266,7 @@ def generate(
     """One reply from `model`. The last model's engine is kept, so only the first call loads."""
     global _last_engine
     Request.parse(options, {})  # a mistyped option should not wait for a download
+    require_unforked()
     with _loading:
         if _last_engine is None or _last_engine.model != os.fspath(model):
             _last_engine = None  # frees the old model first, unless a request still runs on it

@@ -15,3 +15,12 @@ class BusyError(RuntimeError):
 
 class ClosedError(RuntimeError):
     """The engine was closed before the request finished."""
+
+
+def as_exception(error: BaseException) -> Exception:
+    """`error` in a form that callers catch. A panic in a Rust library, for one, is no `Exception`."""
+    if isinstance(error, Exception):
+        return error
+    wrapped = RuntimeError(f"internal error: {error!r}")
+    wrapped.__cause__ = error
+    return wrapped

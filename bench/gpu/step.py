@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cgen.core.batch import Batch
-from cgen.core.blocks import BlockPool, num_blocks_for
+from cgen.core.blocks import num_blocks_for
 from cgen.core.request import Request
 from cgen.core.sample import Draw
 from cgen.core.sequence import Sequence
@@ -25,7 +25,7 @@ CALL = {"name": "get_forecast", "arguments": {"city": "Santiago de Compostela", 
 
 def decode(runner: FusedRunner, vocabulary: Vocabulary, num_prompt: int, num_tokens: int) -> tuple[float, float]:
     """The seconds to the first token, and the mean for each later one. No drafts, masks or cached prefix."""
-    scheduler = Scheduler(BlockPool(runner.num_blocks, 0), runner.copy_block, 1, runner.chunk)
+    scheduler = Scheduler(runner, 1, 0)
     loop = Loop(runner, scheduler, Drafter(vocabulary, runner.row_cost, False, remember=False))
     tokens = np.random.default_rng(0).integers(vocabulary.size - 1, size=num_prompt).tolist()
     prompt = Prompt("", tokens, catalog.find("hermes"), (), frozenset(), "off")
@@ -37,8 +37,8 @@ def decode(runner: FusedRunner, vocabulary: Vocabulary, num_prompt: int, num_tok
     end = time.perf_counter()
     if sequence.error:
         raise sequence.error
-    assert sequence.clock.first_token
-    return sequence.clock.first_token - start, (end - sequence.clock.first_token) / (num_tokens - 1)
+    assert sequence.meter.first_token
+    return sequence.meter.first_token - start, (end - sequence.meter.first_token) / (num_tokens - 1)
 
 
 def median_decode(

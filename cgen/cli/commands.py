@@ -44,10 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(options: argparse.Namespace) -> None:
     from cgen.cli.tool_file import read_tools
     from cgen.core.request import Request
+    from cgen_grammars import Turn
 
     tools = read_tools(options.tools) if options.tools else ()
     settings = {name: getattr(options, name) for name in ("tool_choice", "max_tokens", "temperature", "seed")}
-    Request.parse(settings, {}).named_tool(tools)  # bad input should not wait for the model
+    Turn.of(tools, Request.parse(settings, {}).tool_choice)  # bad input should not wait for the model
     messages = [{"role": "system", "content": options.system}] if options.system else []
     messages.append({"role": "user", "content": options.question})
 

@@ -1,3 +1,5 @@
+"""The input of one pass, as plain data."""
+
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -5,7 +7,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from cgen.core.sequence import Choice, Sequence
+
+class Feed(NamedTuple):
+    """One sequence's part of a pass."""
+
+    key: int
+    tokens: list[int]
+    start: int  # the position of the first
+    blocks: list[int]
+    choices: list[int]  # the positions whose tokens are picked
 
 
 class Size(NamedTuple):
@@ -22,36 +32,34 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """The input of one pass, as int32 arrays. A row is one token of one sequence."""
+    """int32 arrays. A row is one token of one sequence."""
 
     tokens: np.ndarray  # [rows]
     positions: np.ndarray  # [rows]
     query_starts: np.ndarray  # [sequences + 1]
     block_tables: np.ndarray  # [sequences, blocks]
     logit_rows: np.ndarray  # [choices]: the rows whose next token is picked
-    sequences: tuple[Sequence, ...] = ()  # for a runner that keeps their state outside the blocks
+    keys: tuple[int, ...] = ()  # of the sequences, for a runner that keeps state outside the blocks
 
     @classmethod
-    def of(cls, plan: list[tuple[Sequence, int]]) -> Self:
-        """`plan` holds each sequence with the number of its pending tokens to feed."""
+    def of(cls, feeds: list[Feed]) -> Self:
         tokens: list[int] = []
         positions: list[int] = []
         starts, logit_rows = [0], []
-        tables = np.zeros((len(plan), max(len(sequence.blocks) for sequence, _ in plan)), np.int32)
-        for table, (sequence, count) in zip(tables, plan, strict=True):
-            for choice in choices_within(sequence, count):
-                logit_rows.append(len(tokens) + choice.position - 1 - sequence.num_cached)
-            tokens += sequence.pending[:count]
-            positions += range(sequence.num_cached, sequence.num_cached + count)
+        tables = np.zeros((len(feeds), max(len(feed.blocks) for feed in feeds)), np.int32)
+        for table, feed in zip(tables, feeds, strict=True):
+            logit_rows += [len(tokens) + position - 1 - feed.start for position in feed.choices]
+            tokens += feed.tokens
+            positions += range(feed.start, feed.start + len(feed.tokens))
             starts.append(len(tokens))
-            table[: len(sequence.blocks)] = [block.index for block in sequence.blocks]
+            table[: len(feed.blocks)] = feed.blocks
         return cls(
             np.array(tokens, np.int32),
             np.array(positions, np.int32),
             np.array(starts, np.int32),
             tables,
             np.array(logit_rows, np.int32),
-            tuple(sequence for sequence, _ in plan),
+            tuple(feed.key for feed in feeds),
         )
 
     @classmethod
@@ -69,8 +77,3 @@ class Batch:
         num_sequences, table_length = self.block_tables.shape
         starts = self.query_starts.tolist()
         return Size(len(self.tokens), num_sequences, max(map(operator.sub, starts[1:], starts)), table_length)
-
-
-def choices_within(sequence: Sequence, count: int) -> list[Choice]:
-    """The choices that feeding `count` pending tokens gives logits for."""
-    return [choice for choice in sequence.choices if choice.position <= sequence.num_cached + count]

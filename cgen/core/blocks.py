@@ -1,9 +1,11 @@
 """Which blocks of the KV cache hold which tokens. Blocks that nobody uses stay findable: they are the prefix cache."""
 
+import functools
 import heapq
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from cgen.core.cached_text import CachedText
 from cgen_kernels.types import BLOCK_SIZE
 
 
@@ -13,9 +15,9 @@ class Block:
 
     index: int
     num_users: int = 1
-    tokens: tuple[int, ...] = ()
     parent: "Block | None" = None
-    children: dict[tuple[int, ...], "Block"] = field(default_factory=dict)
+    end: int = 0  # the position after its last token
+    children: dict["Block", CachedText] = field(default_factory=dict)  # each with the text that it was published for
 
 
 def num_blocks_for(num_tokens: int) -> int:
@@ -45,39 +47,43 @@ class BlockPool:
             self._evict()
         return Block(heapq.heappop(self._free))
 
-    def find(self, tokens: list[int]) -> tuple[list[Block], int]:
-        """The blocks that hold the longest known prefix, and its length. The last may match only in part."""
-        path: list[Block] = []
-        node = self._root
-        for start in range(0, len(tokens), BLOCK_SIZE):
-            chunk = tuple(tokens[start : start + BLOCK_SIZE])
-            if chunk not in node.children:
-                matches = ((_num_common(chunk, known), child) for known, child in node.children.items())
-                length, child = max(matches, key=lambda match: match[0], default=(0, node))
-                return ([*path, child] if length else path), start + length
-            node = node.children[chunk]
-            path.append(node)
-        return path, len(tokens)
+    def find(self, text: CachedText, limit: int) -> tuple[list[Block], int]:
+        """The blocks of the longest prefix that `text` may reuse, and its length. The last may serve only in part."""
+        num_reusable = functools.cache(lambda source: min(limit, source.num_reusable(text)))
+        best, length, pending = self._root, 0, [self._root]
+        while pending:
+            for child, source in pending.pop().children.items():
+                end = min(child.end, num_reusable(source))
+                if end > length and num_blocks_for(end) == num_blocks_for(child.end):
+                    best, length = child, end
+                if end == child.end:
+                    pending.append(child)
+        path = []
+        while best.parent:
+            path.append(best)
+            best = best.parent
+        return path[::-1], length
 
     def retain(self, block: Block) -> Block:
         block.num_users += 1
         self._idle.pop(block, None)
         return block
 
-    def publish(self, blocks: list[Block], tokens: list[int]) -> None:
-        """Make known that `blocks` hold `tokens`. One whose content is known already is swapped for its twin."""
+    def publish(self, blocks: list[Block], text: CachedText, num_tokens: int) -> None:
+        """Make known that `blocks` hold the start of `text`. One that it could have reused is swapped for its twin."""
         if not self._max_idle:
             return
-        for place in range(num_blocks_for(len(tokens))):
+        num_reusable = functools.cache(lambda source: source.num_reusable(text))
+        for place in range(num_blocks_for(num_tokens)):
             if (block := blocks[place]).parent:
                 continue
-            parent = blocks[place - 1] if place else self._root
-            chunk = tuple(tokens[place * BLOCK_SIZE : (place + 1) * BLOCK_SIZE])
-            if chunk in parent.children:
-                blocks[place] = self.retain(parent.children[chunk])
+            parent, end = blocks[place - 1] if place else self._root, min(num_tokens, (place + 1) * BLOCK_SIZE)
+            twins = (each for each, source in parent.children.items() if each.end == end <= num_reusable(source))
+            if twin := next(twins, None):
+                blocks[place] = self.retain(twin)
                 self.release([block])
             else:
-                block.tokens, block.parent, parent.children[chunk] = chunk, parent, block
+                block.parent, block.end, parent.children[block] = parent, end, text
 
     def release(self, blocks: list[Block]) -> None:
         for block in reversed(blocks):
@@ -97,9 +103,5 @@ class BlockPool:
     def _evict(self) -> None:
         block, _ = self._idle.popitem(last=False)
         assert block.parent and not block.children
-        del block.parent.children[block.tokens]
+        del block.parent.children[block]
         heapq.heappush(self._free, block.index)
-
-
-def _num_common(left: tuple[int, ...], right: tuple[int, ...]) -> int:
-    return next((at for at, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), min(len(left), len(right)))

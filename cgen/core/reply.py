@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
-from cgen.core.sequence import Origin, Pick, Sequence
+from cgen.core.sample import Origin, Pick
+from cgen.core.sequence import Sequence
 from cgen.core.transcript import CallEvent
 from cgen_grammars import Parsed, ToolCall, Vocabulary
 
@@ -72,8 +73,8 @@ class Reply:
         """Raises the sequence's error, if it has one."""
         if sequence.error:
             raise sequence.error
-        assert sequence.finish_reason and sequence.clock.end
-        events, clock, vocabulary = sequence.transcript.events, sequence.clock, sequence.vocabulary
+        events, meter, vocabulary = sequence.transcript.events, sequence.meter, sequence.vocabulary
+        assert sequence.finish_reason and meter.end
         calls = [event.tool_call for event in events if isinstance(event, CallEvent)]
         picks = sequence.picks[: len(sequence.tokens) - sequence.num_prompt]
         tokens = [Token(pick.token, vocabulary.token_bytes(pick.token), pick.origin) for pick in picks]
@@ -84,16 +85,16 @@ class Reply:
             content="".join(event.text for event in events if event.kind == "text") or None,
             reasoning="".join(event.text for event in events if event.kind == "reasoning") or None,
             finish_reason="tool_calls" if calls and sequence.finish_reason == "stop" else sequence.finish_reason,
-            usage=Usage(sequence.num_prompt, num_written, sequence.num_prompt + num_written, sequence.num_reused),
+            usage=Usage(sequence.num_prompt, num_written, sequence.num_prompt + num_written, meter.num_reused),
             stats=Stats(
-                forward_passes=max(0, sequence.num_passes - 1),
+                forward_passes=max(0, meter.num_passes - 1),
                 forced=origins["forced"],
                 drafted=origins["drafted"],
                 sampled=origins["sampled"],
-                resamples=sequence.num_resamples,
-                first_token_seconds=(clock.first_token or sequence.clock.end) - clock.start,
-                total_seconds=sequence.clock.end - clock.start,
-                model_seconds=clock.in_model,
+                resamples=len(sequence.rewinds),
+                first_token_seconds=(meter.first_token or meter.end) - meter.start,
+                total_seconds=meter.end - meter.start,
+                model_seconds=meter.in_model,
             ),
             text=b"".join(token.bytes for token in tokens).decode(errors="replace"),
             tokens=tokens,

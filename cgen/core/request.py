@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
-from cgen_grammars import Prompt, Prompter, RequestError, Tool, Turn, prepare_tools
+from cgen.core.cached_text import Owner
+from cgen_grammars import Prompt, Prompter, RequestError, Turn, prepare_tools
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
@@ -62,21 +63,23 @@ class Request(BaseModel):
         return self.max_completion_tokens or self.max_tokens
 
     @property
-    def choice(self) -> Literal["auto", "required", "none"]:
-        """`tool_choice` as one word; naming a tool requires a call."""
-        return "auto" if self.tool_choice == "auto" else "none" if self.tool_choice == "none" else "required"
+    def owner(self) -> Owner:
+        return Owner(self.cache_scope, self.cache_salt)
 
     @property
-    def answer_schema(self) -> dict[str, Any] | None:
+    def answer(self) -> tuple[dict[str, Any] | type[BaseModel] | None, str]:
+        """The schema of a JSON answer, and what it is for."""
         match self.response_format:
             case None | {"type": "text"}:
-                return None
-            case {"type": "json_object"}:
-                return {"type": "object"}
-            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-                return schema
+                return None, ""
             case type() as model:
-                return model.model_json_schema()
+                return model, ""
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as fields}:
+                return schema, fields.get("description") or ""
+            case {"type": "json_object", "schema": dict(beside)}:  # llama.cpp's spelling
+                return beside, ""
+            case {"type": "json_object", **others} if not any(others.values()):
+                return {"type": "object"}, ""
         raise RequestError(
             'response_format: use {"type": "text"}, {"type": "json_object"}, '
             '{"type": "json_schema", "json_schema": {"schema": {...}}} or a pydantic model'
@@ -85,42 +88,28 @@ class Request(BaseModel):
     def render(
         self, prompter: Prompter, messages: Iterable[Any], tools: Iterable[Any] | None, max_length: int | None = None
     ) -> Prompt:
+        schema, description = self.answer
         return prompter.render(
             messages,
             prepare_tools(tools),
-            tool_choice=self.choice,
-            answer_schema=self.answer_schema,
+            tool_choice=self.tool_choice,
+            answer_schema=schema.model_json_schema() if isinstance(schema, type) else schema,
+            answer_description=description,
             reasoning_effort=self.reasoning_effort,
             template_kwargs=self.chat_template_kwargs,
             max_length=max_length,
+            owner=self.owner,
         )
 
     def turn(self, prompt: Prompt) -> Turn:
         """What a reply to this prompt may hold."""
-        return Turn(
-            tools=prompt.tools,
-            choice=self.choice,
-            named=self.named_tool(prompt.tools),
+        return Turn.of(
+            prompt.tools,
+            self.tool_choice,
             parallel=self.parallel_tool_calls,
-            answer_schema=self.answer_schema,
+            answer_schema=self.answer[0],
             reasoning=prompt.reasoning,
             builtin_tools=prompt.builtin_tools,
-        )
-
-    def named_tool(self, tools: tuple[Tool, ...]) -> str | None:
-        match self.tool_choice:
-            case "required" if not tools:
-                raise RequestError('tool_choice: "required" needs at least one tool')
-            case "auto" | "none" | "required":
-                return None
-            case str(name) | {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
-                names = [tool.name for tool in tools]
-                if name not in names:
-                    choices = ", ".join(["auto", "none", "required", *names[:20]])
-                    raise RequestError(f"tool_choice: no tool {name!r}; use one of {choices}")
-                return name
-        raise RequestError(
-            'tool_choice: use "auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
         )
 
 

@@ -1,15 +1,24 @@
 """Masked logits to a token. The draw depends only on the seed and the place, never on how passes were cut."""
 
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from cgen.core.request import Request
-from cgen.core.sequence import Pick, Sequence
 from cgen.errors import ModelError
 
 # A call that failed its check would come out the same again, so each further attempt is hotter.
 RESAMPLE_TEMPERATURES = (0.0, 0.7, 1.0, 1.4, 2.0)
+Origin = Literal["forced", "drafted", "sampled"]
+
+
+class Pick(NamedTuple):
+    """One token of the output. Log probabilities are those under the mask, so a forced token has 0."""
+
+    token: int
+    origin: Origin
+    logprob: float = 0.0
+    alternatives: tuple[tuple[int, float], ...] = ()
 
 
 class Draw(NamedTuple):
@@ -23,13 +32,11 @@ class Draw(NamedTuple):
     needs_logits: bool  # on the host, for penalties or log probabilities
 
     @classmethod
-    def of(cls, sequence: Sequence, num_ahead: int = 0) -> Self:
-        """For the pick that comes `num_ahead` tokens after the sequence's next."""
-        request = sequence.request
+    def of(cls, request: Request, attempt: int, key: tuple[int, int, int]) -> Self:
         return cls(
-            max(request.temperature, RESAMPLE_TEMPERATURES[sequence.attempt]),
-            *((0, 1.0, 0.0) if sequence.attempt else (request.top_k, request.top_p, request.min_p)),
-            (sequence.seed % 2**64, len(sequence.picks) + num_ahead, sequence.num_resamples),
+            max(request.temperature, RESAMPLE_TEMPERATURES[attempt]),
+            *((0, 1.0, 0.0) if attempt else (request.top_k, request.top_p, request.min_p)),
+            key,
             _has_penalties(request) or _has_logprobs(request),
         )
 
@@ -44,11 +51,12 @@ class Outcome(NamedTuple):
     token: int | None = None  # if the device has drawn one; negative if the best logit is not finite
 
 
-def sample(outcome: Outcome, sequence: Sequence) -> Pick:
-    request, (logits, token) = sequence.request, outcome
+def sample(outcome: Outcome, draw: Draw, request: Request, tokens: list[int], num_prompt: int) -> Pick:
+    """The pick that follows `tokens`."""
+    logits, token = outcome
     if token is None or _has_penalties(request):
         assert logits is not None
-        token = _draw_token(_penalize(logits, sequence), Draw.of(sequence))
+        token = _draw_token(_penalize(logits, request, tokens, num_prompt), draw)
     if token < 0:
         raise ModelError("the model's logits are not finite; its weights are damaged or overflow their type")
     if not _has_logprobs(request):
@@ -79,22 +87,21 @@ def _draw_token(scores: np.ndarray, draw: Draw) -> int:
     if not draw.temperature:
         return best
     with np.errstate(over="ignore"):
-        weights = np.exp((scores - scores[best]) / max(draw.temperature, 1e-30))
+        weights = np.exp((scores - scores[best]) / min(max(draw.temperature, 1e-30), 1e30))  # within fp32
     kept = _likeliest(weights, draw)
     totals = weights[kept].cumsum(dtype=np.float64)
     return int(kept[totals.searchsorted(draw.generator().random() * totals[-1], side="right")])
 
 
-def _penalize(logits: np.ndarray, sequence: Sequence) -> np.ndarray:
-    request = sequence.request
+def _penalize(logits: np.ndarray, request: Request, tokens: list[int], num_prompt: int) -> np.ndarray:
     if not _has_penalties(request):
         return logits
     scores = logits.copy()
     if (penalty := request.repetition_penalty) != 1:
-        seen = np.array(sequence.tokens)
+        seen = np.array(tokens)
         scores[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     if request.presence_penalty or request.frequency_penalty:
-        written, counts = np.unique(np.array(sequence.tokens[sequence.num_prompt :], int), return_counts=True)
+        written, counts = np.unique(np.array(tokens[num_prompt:], int), return_counts=True)
         scores[written] -= request.presence_penalty + request.frequency_penalty * counts
     if request.logit_bias:
         scores[list(request.logit_bias)] += list(request.logit_bias.values())

@@ -1,59 +1,35 @@
-"""One request on its way through the loop."""
+"""What one request has written so far. Only its own methods change that."""
 
-import contextlib
+import functools
 import secrets
 import time
-from collections.abc import Iterator
+from collections import deque
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
-from cgen.core.blocks import Block
+from cgen.core.cached_text import CachedText
 from cgen.core.request import Request
-from cgen.core.transcript import Transcript
+from cgen.core.sample import RESAMPLE_TEMPERATURES, Draw, Pick
+from cgen.core.transcript import Submit, Transcript
 from cgen.errors import InvalidCallError
 from cgen_grammars import Constraint, Event, Parser, Prompt, Vocabulary
 
-MAX_RESAMPLES = 4
-Origin = Literal["forced", "drafted", "sampled"]
-
-
-class Pick(NamedTuple):
-    """One token of the output. Log probabilities are those under the mask, so a forced token has 0."""
-
-    token: int
-    origin: Origin
-    logprob: float = 0.0
-    alternatives: tuple[tuple[int, float], ...] = ()
-
-
-class Choice(NamedTuple):
-    """A place where the model picks the next token."""
-
-    position: int  # the number of tokens before it
-    mask: np.ndarray | None
+Ending = Literal["stop", "length"]
 
 
 @dataclass
-class Clock:
-    """`time.perf_counter` readings, and the time spent on the model's passes and KV cache."""
+class Meter:
+    """What a request has cost. Times are `time.perf_counter` readings."""
 
     start: float
     first_token: float | None = None
     end: float | None = None
-    in_model: float = 0.0
-
-
-@dataclass
-class State:
-    """A cache that belongs to one sequence, on the runner that has no blocks. It can only grow or start again."""
-
-    cache: Any = None
-    num_tokens: int = 0
-
-    def clear(self) -> None:
-        self.cache, self.num_tokens = None, 0
+    in_model: float = 0.0  # seconds spent on the model's passes and KV cache
+    num_passes: int = 0  # that picked a token
+    num_reused: int = 0  # prompt tokens that came from the prefix cache
 
 
 class Sequence:
@@ -65,40 +41,49 @@ class Sequence:
         stop_ids: frozenset[int],
         max_tokens: int,
         start: float,
+        submit: Submit | None = None,
     ) -> None:
+        """`submit` runs the check of a finished call elsewhere. Until it is done, the sequence has a `check`."""
         self.request, self.prompt, self.turn = request, prompt, request.turn(prompt)
-        self.vocabulary, self.stop_ids, self.max_tokens = vocabulary, stop_ids, max_tokens
-        self.tokens = list(prompt.token_ids)
-        self.num_prompt = len(self.tokens)
-        self.picks: list[Pick] = []  # one for each token after the prompt, and one for the stop token
-        self.draft: list[int] = []
-        self.choices: list[Choice] = []
-        self.blocks: list[Block] = []
-        self.state = State()
-        self.num_cached = 0
-        self.num_reused = 0  # prompt tokens that came from the prefix cache
-        self.num_passes = 0  # passes that picked a token
-        self.num_resamples = 0
-        self.attempt = 0  # at the call being written
-        self.finish_reason: Literal["stop", "length"] | None = None
-        self.error: BaseException | None = None
-        self.clock = Clock(start)
-        # A greedy request draws only to resample, and should then still repeat.
-        self.seed = request.seed if request.seed is not None else secrets.randbits(64) if request.temperature else 0
+        self.vocabulary, self.max_tokens, self.meter = vocabulary, max_tokens, Meter(start)
         self.constraint = Constraint(vocabulary, prompt.dialect, self.turn) if request.constrain else None
-        self.transcript = self._new_transcript()
-        self._num_taken = 0
+        self.tokens, self.num_prompt = list(prompt.token_ids), len(prompt.token_ids)
+        self.picks: list[Pick] = []  # one for each token after the prompt, and one for the stop token
+        self.rewinds: list[int] = []  # the number of tokens that each resample went back to
+        self.finish_reason: Ending | None = None
+        self.error: BaseException | None = None
+        self._stop_ids = stop_ids
+        # A greedy request draws only to resample, and should then still repeat.
+        self._seed = request.seed if request.seed is not None else secrets.randbits(64) if request.temperature else 0
+        self._attempt = 0  # at the call being written
         self._call_start = 0  # the output index of the token that began the latest call
-        self._force()
-
-    @property
-    def pending(self) -> list[int]:
-        """The tokens that the next pass can feed."""
-        return self.tokens[self.num_cached :] + self.draft
+        self._num_taken = 0  # events
+        self._queued: deque[Pick] = deque()
+        self._ending: Ending | None = None  # told to the parser, whose last check may yet fail
+        self.transcript = Transcript(
+            functools.partial(Parser, prompt.dialect, self.turn, vocabulary), request.stop, submit
+        )
+        self._proceed()
 
     @property
     def is_finished(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    @property
+    def check(self) -> Future[Any] | None:
+        """What the sequence waits for before it can `resume`."""
+        return self.transcript.parser.pending
+
+    def cached_text(self) -> CachedText:
+        cuts, num_public, num_opening = self.prompt.pieces
+        cuts = (*cuts, self.num_prompt, len(self.tokens))
+        return CachedText(np.array(self.tokens, np.int32), cuts, num_public, num_opening, self.request.owner)
+
+    def draw(self, num_ahead: int = 0) -> Draw:
+        """For the pick that comes `num_ahead` tokens after the next."""
+        return Draw.of(
+            self.request, self._attempt, (self._seed % 2**64, len(self.picks) + num_ahead, len(self.rewinds))
+        )
 
     def take_events(self) -> list[Event]:
         events = self.transcript.events[self._num_taken :]
@@ -107,82 +92,74 @@ class Sequence:
 
     def commit(self, pick: Pick) -> None:
         """Accept the model's pick and all that the grammar forces after it."""
-        self.clock.first_token = self.clock.first_token or time.perf_counter()
-        if pick.token in self.stop_ids:
+        self.meter.first_token = self.meter.first_token or time.perf_counter()
+        if pick.token in self._stop_ids:
             self.picks.append(pick)
-            self._finish("stop")
+            self._end("stop")
         else:
-            self._extend([pick])
-        self._force()
+            self._take(pick)
+        self._proceed()
 
-    def _force(self) -> None:
-        while not self.is_finished:
-            if self.constraint and self.constraint.is_complete:
-                self._finish("stop")
+    def resume(self) -> None:
+        self._note(self.transcript.resume())
+        self._proceed()
+
+    def fail(self, error: BaseException) -> None:
+        self.error = error
+
+    def _proceed(self) -> None:
+        """Go on until the model must pick."""
+        while not self.is_finished and not self.check:
+            if self.constraint and self.transcript.error:
+                self._resample(self.transcript.error)
+            elif self._ending:
+                self.finish_reason = "stop" if self.transcript.is_stopped else self._ending
+            elif self.transcript.is_stopped or (self.constraint and self.constraint.is_complete):
+                self._end("stop")
             elif len(self.picks) >= self.max_tokens:
-                self._finish("length")
+                self._end("length")
+            elif self._queued:
+                self._take(self._queued.popleft())
             elif self.constraint and (forced := self.constraint.forced_tokens()):
-                self._extend([Pick(token, "forced") for token in forced[: self.max_tokens - len(self.picks)]])
+                self._queued.extend(Pick(token, "forced") for token in forced)
             else:
                 return
 
-    def _extend(self, picks: list[Pick]) -> None:
-        for pick in picks:
-            if self.constraint:
-                self.constraint.advance([pick.token])
-            num_events = len(self.transcript.events)
-            self.transcript.feed(pick.token)
-            for event in self.transcript.events[num_events:]:
-                if event.kind == "call_start":
-                    self._call_start = len(self.picks)
-                elif event.kind == "call_end":
-                    self.attempt = 0
-            self.tokens.append(pick.token)
-            self.picks.append(pick)
-            if self.constraint and self.transcript.error:
-                return self._resample(self.transcript.error)
-            if self.transcript.is_stopped:
-                return self._finish("stop")
+    def _take(self, pick: Pick) -> None:
+        if self.constraint:
+            self.constraint.advance([pick.token])
+        self.tokens.append(pick.token)
+        self.picks.append(pick)
+        self._note(self.transcript.feed(pick.token))
 
-    def _finish(self, reason: Literal["stop", "length"]) -> None:
+    def _note(self, events: list[Event]) -> None:
+        for event in events:
+            if event.kind == "call_start" and not self._ending:
+                self._call_start = len(self.picks) - 1
+            elif event.kind == "call_end":
+                self._attempt = 0
+
+    def _end(self, reason: Ending) -> None:
+        self._ending = reason
         self.transcript.finish(truncated=reason == "length")
-        if self.constraint and self.transcript.error:
-            self._resample(self.transcript.error)
-        else:
-            self.finish_reason = "stop" if self.transcript.is_stopped else reason
 
     def _resample(self, error: Event) -> None:
         """Go back to where the invalid call, or the invalid answer, began."""
         assert self.constraint
         num_kept = 0 if error.call_index is None else self._call_start
-        transcript = self._new_transcript()
-        for pick in self.picks[:num_kept]:
-            transcript.feed(pick.token)
+        transcript = self.transcript.replay(pick.token for pick in self.picks[:num_kept])
         num_events = len(transcript.events)
         # Fragments of a call are for display and may start again; text that was handed out cannot be taken back.
         is_said = any(
             event.kind not in ("call_start", "arguments")
             for event in self.transcript.events[num_events : self._num_taken]
         )
-        if self.attempt == MAX_RESAMPLES or is_said:
-            raise InvalidCallError(f"{error.text} (attempts: {self.attempt + 1})")
-        transcript.events[:] = self.transcript.events[:num_events]  # earlier calls keep their ids
+        if self._attempt + 1 == len(RESAMPLE_TEMPERATURES) or is_said:
+            raise InvalidCallError(f"{error.text} (attempts: {self._attempt + 1})")
         self.transcript, self._num_taken = transcript, min(self._num_taken, num_events)
         self.constraint.rollback(len(self.tokens) - self.num_prompt - num_kept)
         del self.tokens[self.num_prompt + num_kept :], self.picks[num_kept:]
-        self.num_cached = min(self.num_cached, len(self.tokens) - 1)
-        self.attempt += 1
-        self.num_resamples += 1
-
-    def _new_transcript(self) -> Transcript:
-        return Transcript(Parser(self.prompt.dialect, self.turn, self.vocabulary), self.request.stop)
-
-
-@contextlib.contextmanager
-def model_time(sequences: list[Sequence]) -> Iterator[None]:
-    """Count the time of a block as the model's work for these sequences."""
-    start = time.perf_counter()
-    yield
-    seconds = time.perf_counter() - start
-    for sequence in sequences:
-        sequence.clock.in_model += seconds
+        self.rewinds.append(len(self.tokens))
+        self._queued.clear()
+        self._ending = None
+        self._attempt += 1

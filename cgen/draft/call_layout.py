@@ -1,8 +1,8 @@
 """The text between the values of a call, learnt by having the dialect render sample calls."""
 
-import functools
 import itertools
 import re
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,8 +22,16 @@ class Key:
     usual_values: tuple[bytes, ...]  # its default, then its enum
 
 
-@functools.lru_cache(maxsize=256)
+_KEYS_OF: weakref.WeakKeyDictionary[Tool, tuple[Key, ...]] = weakref.WeakKeyDictionary()
+
+
 def keys_of(tool: Tool) -> tuple[Key, ...]:
+    if tool not in _KEYS_OF:
+        _KEYS_OF[tool] = _keys(tool)
+    return _KEYS_OF[tool]
+
+
+def _keys(tool: Tool) -> tuple[Key, ...]:
     properties, required = tool.parameters.get("properties"), tool.parameters.get("required")
     required = required if isinstance(required, list) else []
     entries = itertools.islice(properties.items(), MAX_KEYS) if isinstance(properties, dict) else ()
@@ -46,7 +54,7 @@ def _key(name: str, schema: dict[str, Any], is_required: bool) -> Key:
     return Key(name.encode(errors="replace"), kind, is_required, usual)
 
 
-class Outline:
+class CallLayout:
     """Each piece is empty where the dialect cannot spell the sample."""
 
     def __init__(self, dialect: Dialect) -> None:

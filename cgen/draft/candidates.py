@@ -1,21 +1,25 @@
 """What the prompt, the schema and earlier output suggest comes next.
 
-Clues are about bytes, not tokens: a word copied into quotes is cut into other tokens than it was in the question.
+Candidates are about bytes, not tokens: a word copied into quotes is cut into other tokens than it was in the question.
 """
 
 import itertools
 import re
 import string
 from collections.abc import Generator, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from cgen.core.sequence import Sequence
-from cgen.draft.call_layout import Key, Outline, keys_of
+from cgen.draft import traits
+from cgen.draft.call_layout import CallLayout, Key, keys_of
+from cgen.draft.traits import Count, Joint, Kind, Length, Next, Owed, Place, Source, Trait
 
 REACH = 24  # bytes of a continuation, enough to fix its first token
 MAX_QUESTION = 1000  # bytes
 MAX_SEARCHED = 1 << 17  # bytes of one source, so that a step's work stays bounded
-_MATCH_LENGTHS = (2, 4, 7, 12, 24, 48)
+_KINDS: dict[str, Kind] = {"number": "number", "numbers": "number", "flag": "flag"}  # other keys hold text
+_COUNTS: tuple[Count, ...] = get_args(Count)
+_LENGTHS: tuple[Length, ...] = get_args(Length)
 _MARKS_AS_SPACES = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
 _IDENTIFIER = re.compile(rb"[\w.-]+")
 _WORD = re.compile(rb"[a-z]{3,5}")  # a stem will do
@@ -23,16 +27,16 @@ _NUMBER = re.compile(rb"(?<![\w.])-?\d(?:,?\d)*(?:\.\d+)?")
 _PHRASE = re.compile(rb"""(?<=[ (\[]['"])[^'"]{1,40}(?=['"])|(?<=[^.?!] )[A-Z][\w-]+(?: [A-Z][\w-]*)*""")
 
 
-class Clue(NamedTuple):
-    traits: tuple[str, ...]  # what kind of clue it is; `Odds` has a weight for each
+class Candidate(NamedTuple):
+    traits: tuple[Trait, ...]
     text: bytes
 
 
-class Clues:
+class Candidates:
     """Those for one sequence."""
 
-    def __init__(self, sequence: Sequence, outline: Outline, memory: bytes) -> None:
-        self._outline, self._memory = outline, memory
+    def __init__(self, sequence: Sequence, layout: CallLayout, memory: bytes) -> None:
+        self._layout, self._memory = layout, memory
         self._prompt = sequence.prompt.text.encode()[-MAX_SEARCHED:]
         self._question = _last_message(sequence)
         self._tools = {tool.name.encode(): tool for tool in sequence.turn.callable_tools}
@@ -48,31 +52,32 @@ class Clues:
             "text": [(found[0], found.start()) for found in _PHRASE.finditer(self._question)],
         }
 
-    def after(self, output: bytes) -> Iterator[Clue]:
-        """Clues to what follows `output`, the reply so far."""
+    def after(self, output: bytes) -> Iterator[Candidate]:
+        """Candidates for what follows `output`, the reply so far."""
         output = output[-MAX_SEARCHED:]
         name, call = self._current_call(output)
         keys = keys_of(self._tools[name]) if name else ()
         places = sorted(
-            (at + len(lead), i)
-            for i, key in enumerate(keys)
-            if (at := call.rfind(lead := self._outline.lead(key))) >= 0
+            (at + len(lead), i) for i, key in enumerate(keys) if (at := call.rfind(lead := self._layout.lead(key))) >= 0
         )
+        place: Place
         if places:
             written, value = [keys[i] for _, i in places], call[places[-1][0] :]
-            state = yield from self._in_arguments(output, name, keys, written, value)
+            place, kind = yield from self._in_arguments(output, name, keys, written, value)
         else:
-            state = "head" if name else "prose"
+            place, kind = "head" if name else "prose", None
             if name := name or self._likeliest:
-                opening = self._outline.opening(name, next(iter(keys_of(self._tools[name])), None))
+                opening = self._layout.opening(name, next(iter(keys_of(self._tools[name])), None))
                 if (num_done := _overlap(output, opening)) or not output:
-                    state = "head"
-                    yield Clue(("opening", f"opening {min(num_done, 2)} {name in output}"), opening[num_done:])
-        for source, text in (("output", output[:-1]), ("prompt", self._prompt), ("memory", self._memory)):
+                    place = "head"
+                    yield Candidate((traits.Opens(_COUNTS[min(num_done, 2)], name in output),), opening[num_done:])
+        sources: dict[Source, bytes] = {"output": output[:-1], "prompt": self._prompt, "memory": self._memory}
+        for source, text in sources.items():
             length, end = _longest_match(output, text)
             if length:
                 following = (output if source == "output" else text)[end : end + REACH]
-                yield Clue((f"{source} {length} {state == 'prose'}", f"{source} {state} {_kind(following)}"), following)
+                where = traits.RepeatsAt(source, place, kind, _beginning(following))
+                yield Candidate((traits.Repeats(source, length, place == "prose"), where), following)
 
     def _current_call(self, output: bytes) -> tuple[bytes, bytes]:
         """The tool named last, and the text since."""
@@ -84,63 +89,63 @@ class Clues:
 
     def _in_arguments(
         self, output: bytes, name: bytes, keys: tuple[Key, ...], written: list[Key], value: bytes
-    ) -> Generator[Clue, None, str]:
-        """`value` is all that follows the lead of the last key written. Returns a word for where the output stands."""
-        key, outline = written[-1], self._outline
+    ) -> Generator[Candidate, None, tuple[Place, Kind | None]]:
+        """`value` is all that follows the lead of the last key written. Returns where the output stands."""
+        key, layout = written[-1], self._layout
         missing = [other for other in keys[keys.index(key) :] + keys if other not in written]
         unused = {
             kind: [each for each in found if not _has_value(output, each[0])] for kind, found in self._mentions.items()
         }
-        left = f"{bool(unused['number'])} {bool(unused['text'])}"
-        owed = "required" if any(other.is_required for other in missing) else "optional" if missing else "none"
-        pieces = {"close": outline.closing(key), "call": outline.to_call(key, name, keys[0])}
+        left = bool(unused["number"]), bool(unused["text"])
+        owed: Owed = "required" if any(other.is_required for other in missing) else "optional" if missing else "none"
+        pieces: dict[Joint, bytes] = {"close": layout.closing(key), "call": layout.to_call(key, name, keys[0])}
         if missing:
-            pieces["key"] = outline.to_key(key, missing[0])
+            pieces["key"] = layout.to_key(key, missing[0])
         if key.kind in ("texts", "numbers"):
-            pieces["item"] = separator = outline.to_item(key)
+            pieces["item"] = separator = layout.to_item(key)
             value = value.rpartition(separator)[2] if separator else value
-        overlaps = {label: _overlap(value, piece) for label, piece in pieces.items()}
+        overlaps = {joint: _overlap(value, piece) for joint, piece in pieces.items()}
         if num_done := max(overlaps.values()):
-            for label, piece in pieces.items():
-                if overlaps[label] == num_done:
-                    yield Clue((f"within {label} {owed}", f"within {label} {left}"), piece[num_done:])
-            return "between"
-        kind = key.kind.removesuffix("s")
-        copied = yield from self._values(key, kind, value, unused.get(kind, []), output)
-        if value:
-            for label, piece in pieces.items():
-                yield Clue((f"{label} {owed}", f"{label} {left}", f"end {kind} {copied}"), piece)
-        return f"{kind} {'value' if value else 'start'}"
+            for joint, piece in pieces.items():
+                if overlaps[joint] == num_done:
+                    found = traits.Joins(joint, True, owed), traits.LeavesUnused(joint, True, *left)
+                    yield Candidate(found, piece[num_done:])
+            return "between", None
+        kind = _KINDS.get(key.kind, "text")
+        if ending := (yield from self._values(key, kind, value, unused.get(kind, []), output)):
+            for joint, piece in pieces.items():
+                yield Candidate(
+                    (traits.Joins(joint, False, owed), traits.LeavesUnused(joint, False, *left), ending), piece
+                )
+        return "value" if value else "start", kind
 
     def _values(
-        self, key: Key, kind: str, value: bytes, unused: list[tuple[bytes, int]], output: bytes
-    ) -> Generator[Clue, None, str]:
-        """Clues to the rest of `value`. Returns a word for how the text that it copies goes on."""
-        stage = "value" if value else "start"
+        self, key: Key, kind: Kind, value: bytes, unused: list[tuple[bytes, int]], output: bytes
+    ) -> Generator[Candidate, None, Trait | None]:
+        """Candidates for the rest of `value`. Returns the trait of ending it here, once it has begun."""
+        is_begun, is_long = bool(value), len(value) >= REACH
         if kind == "flag" and not value:
-            yield Clue(("flag",), b"true")
+            yield Candidate((traits.SaysTrue(),), b"true")
         for place, usual in enumerate(key.usual_values):
             if usual.startswith(value) and usual != value:
                 is_asked = usual.lower() in self._folded and not _has_value(output, usual)
-                yield Clue((f"usual {stage} {place == 0} {is_asked}",), usual[len(value) :])
+                yield Candidate((traits.Usual(is_begun, place == 0, is_asked),), usual[len(value) :])
         stems = [at for stem in _WORD.findall(key.name.lower()) if (at := self._folded.find(stem)) >= 0]
         fitting = [(text, at) for text, at in unused if text.startswith(value) and text != value]
-        for rank, (text, at) in enumerate(fitting[:3]):
-            is_near = any(-10 < at - stem < 25 for stem in stems)
-            yield Clue((f"mention {kind} {stage} {rank}", f"near {kind} {stage} {is_near}"), text[len(value) :])
+        for rank, (text, at) in zip(_COUNTS, fitting, strict=False):
+            near = traits.NearKey(kind, is_begun, any(-10 < at - stem < 25 for stem in stems))
+            yield Candidate((traits.Mentioned(kind, is_begun, rank), near), text[len(value) :])
         if not value:
-            return ""
+            return None
         if kind == "number":
-            return f"{any(text == value for text, _ in self._mentions[kind])} {bool(fitting)}"
-        end = self._words.find(
-            (b" " if len(value) < REACH else b"") + value[-REACH:].lower().translate(_MARKS_AS_SPACES)
-        )
+            return traits.EndsNumber(any(text == value for text, _ in self._mentions[kind]), bool(fitting))
+        end = self._words.find((b"" if is_long else b" ") + value[-REACH:].lower().translate(_MARKS_AS_SPACES))
         if end < 0:
-            return "new"
-        end += len(value) if len(value) < REACH else REACH - 1
+            return traits.EndsText(kind, None, False)
+        end += REACH - 1 if is_long else len(value)
         following = self._question[end : end + REACH]
-        yield Clue((f"question {_kind(following)} {len(value) >= REACH}",), following)
-        return f"{_kind(following)} {len(value) >= REACH}"
+        yield Candidate((traits.Copies(_beginning(following), is_long),), following)
+        return traits.EndsText(kind, _beginning(following), is_long)
 
 
 def _last_message(sequence: Sequence) -> bytes:
@@ -155,10 +160,10 @@ def _last_message(sequence: Sequence) -> bytes:
     return b""
 
 
-def _longest_match(output: bytes, source: bytes) -> tuple[int, int]:
-    """The length, of _MATCH_LENGTHS, of the longest end of `output` in `source`, and where it ends there last."""
-    best, end = 0, len(source)
-    for length in _MATCH_LENGTHS:
+def _longest_match(output: bytes, source: bytes) -> tuple[Length | None, int]:
+    """The length, of the longest end of `output` in `source`, and where it ends there last."""
+    best, end = None, len(source)
+    for length in _LENGTHS:
         if length > len(output) or (at := source.rfind(output[-length:], 0, end)) < 0:
             break
         best, end = length, at + length
@@ -184,7 +189,7 @@ def _has_value(output: bytes, text: bytes) -> bool:
     return False
 
 
-def _kind(text: bytes) -> str:
+def _beginning(text: bytes) -> Next:
     if text[:1] == b" ":
         return "name" if text[1:2].isupper() else "word"
     return "letter" if text[:1].isalnum() else "mark"

@@ -1,117 +1,157 @@
 """Which sequences run in a step, with how many tokens, and in which blocks of the KV cache."""
 
+import contextlib
+import itertools
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
-from cgen.core.blocks import BlockPool, num_blocks_for
-from cgen.core.sequence import Sequence, model_time
+from cgen.core.blocks import Block, BlockPool, num_blocks_for
+from cgen.core.cached_text import CachedText
+from cgen.core.sequence import Sequence
+from cgen.model import Runner
 from cgen_kernels.types import BLOCK_SIZE
 
 MAX_DECODE_ROWS = 32  # a sequence with more tokens than this to feed is reading its prompt
 
 
+@dataclass(eq=False)
+class Slot:
+    """A sequence's place in the cache. Only the scheduler changes it."""
+
+    sequence: Sequence
+    key: int
+    text: CachedText  # as of its start, or of its latest release
+    blocks: list[Block] = field(default_factory=list)
+    num_cached: int = 0
+    num_rewinds: int = 0  # those of the sequence that `num_cached` allows for
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.sequence.tokens) - self.num_cached
+
+    @property
+    def is_reading(self) -> bool:
+        return self.num_pending > MAX_DECODE_ROWS
+
+
 class Scheduler:
-    def __init__(self, pool: BlockPool, copy_block: Callable[[int, int], None], max_batch: int, chunk: int) -> None:
-        """`chunk` is the most prompt tokens in one pass."""
-        self.pool, self.chunk = pool, chunk
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
-        self._copy_block, self._max_batch = copy_block, max_batch
+    def __init__(self, runner: Runner, max_batch: int, num_kept_tokens: int) -> None:
+        """`num_kept_tokens` is the size of the prefix cache."""
+        self.pool = BlockPool(runner.num_blocks, num_blocks_for(num_kept_tokens) if runner.shares_blocks else 0)
+        self.waiting: deque[Slot] = deque()
+        self.running: list[Slot] = []  # oldest first
+        self._runner, self._max_batch = runner, runner.max_batch or max_batch
+        self._slots: dict[Sequence, Slot] = {}
+        self._keys = itertools.count()
         self._is_oldest_first = False
+
+    def add(self, sequence: Sequence) -> None:
+        self._slots[sequence] = Slot(sequence, next(self._keys), sequence.cached_text())
+        self.waiting.append(self._slots[sequence])
+
+    def remove(self, sequence: Sequence) -> None:
+        slot = self._slots.pop(sequence)
+        (self.running if slot in self.running else self.waiting).remove(slot)
+        self._release(slot)
 
     def admit(self) -> None:
         """Start waiting sequences, in order, while they fit, and skip what others have read meanwhile."""
-        for sequence in self.running:
-            if _is_before_shared_block(sequence) or sequence.num_cached < sequence.state.num_tokens:
-                self._release(sequence)
-            if _is_reading(sequence) or not sequence.blocks:
-                self._reuse_prefix(sequence)
+        for slot in self.running:
+            if slot.is_reading or not slot.blocks:
+                self._reuse_prefix(slot)
         while self.waiting and len(self.running) < self._max_batch:
-            sequence = self.waiting[0]
-            self._reuse_prefix(sequence)
-            if not self._grow(sequence, len(sequence.tokens)):
-                self._release(sequence)
+            slot = self.waiting[0]
+            self._reuse_prefix(slot)
+            if not self._grow(slot, len(slot.sequence.tokens)):
+                self._release(slot)
                 return
             self.running.append(self.waiting.popleft())
 
-    def plan(self) -> list[tuple[Sequence, int]]:
-        """Each sequence of the next pass, with the number of its pending tokens to feed."""
-        for sequence in list(self.running):
+    def plan(self, num_drafted: Mapping[Slot, int]) -> dict[Slot, int]:
+        """Each slot of the next pass, with the number of its pending and drafted tokens to feed."""
+        for slot in list(self.running):
             # When the cache is full the newest gives way, and is read again later.
-            while sequence in self.running and not self._grow(sequence, len(sequence.tokens)):
+            while slot in self.running and not self._grow(slot, len(slot.sequence.tokens)):
                 self._release(self.running[-1])
                 self.waiting.appendleft(self.running.pop())
-        for sequence in self.running:
-            if not self._grow(sequence, len(sequence.tokens) + len(sequence.draft)):
-                sequence.draft = []
-        plan = [(sequence, len(sequence.pending)) for sequence in self.running if not _is_reading(sequence)]
-        room = self.chunk // 4 if plan else self.chunk  # those who wait for their next token get it sooner
-        readers = list(filter(_is_reading, self.running))
+        counts = {}
+        for slot in self.running:
+            if not slot.sequence.is_finished and not slot.sequence.check:
+                count = slot.num_pending + num_drafted.get(slot, 0)
+                counts[slot] = count if self._grow(slot, slot.num_cached + count) else slot.num_pending
+        plan = {slot: count for slot, count in counts.items() if not slot.is_reading}
+        room = self._runner.chunk // (4 if plan else 1)  # those who wait for their next token get it sooner
+        readers = [slot for slot in counts if slot.is_reading]
         # Taking turns lets a short prompt pass a long one without starving it.
         self._is_oldest_first = not self._is_oldest_first
         if not self._is_oldest_first:
-            readers.sort(key=lambda sequence: len(sequence.tokens) - sequence.num_cached)
-        for sequence in readers:
-            num_pending = len(sequence.pending)
+            readers.sort(key=lambda slot: slot.num_pending)
+        for slot in readers:
             # A short remainder would cost a whole reading of the weights.
-            count = num_pending if num_pending <= room + MAX_DECODE_ROWS else room
-            plan.append((sequence, count))
-            room -= count
+            plan[slot] = counts[slot] if counts[slot] <= room + MAX_DECODE_ROWS else room
+            room -= plan[slot]
             if room < MAX_DECODE_ROWS:
                 break
         return plan
 
-    def publish(self, sequence: Sequence) -> None:
-        """Let others share the whole blocks of the prompt that a running sequence has read."""
-        num_read = min(sequence.num_cached, sequence.num_prompt) // BLOCK_SIZE
-        if num_read and not sequence.blocks[num_read - 1].parent:
-            self.pool.publish(sequence.blocks, sequence.tokens[: num_read * BLOCK_SIZE])
+    def advance(self, slot: Slot, num_cached: int) -> None:
+        """Record what a pass has left in the cache, less what the sequence has taken back since."""
+        sequence = slot.sequence
+        rewinds, slot.num_rewinds = sequence.rewinds[slot.num_rewinds :], len(sequence.rewinds)
+        slot.num_cached = min(num_cached, len(sequence.tokens) - 1, *(length - 1 for length in rewinds))
+        if rewinds:
+            slot.text = sequence.cached_text()
+            # A block that others read must never be written again.
+            if not self._runner.can_rewind or any(each.parent for each in slot.blocks[slot.num_cached // BLOCK_SIZE :]):
+                self._release(slot)
+        # Others may share the whole blocks of the prompt at once.
+        num_read = min(slot.num_cached, sequence.num_prompt) // BLOCK_SIZE
+        if num_read and not slot.blocks[num_read - 1].parent:
+            self.pool.publish(slot.blocks, slot.text, num_read * BLOCK_SIZE)
 
-    def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._release(sequence)
+    def _release(self, slot: Slot) -> None:
+        if slot.blocks:
+            slot.text = slot.sequence.cached_text()
+            self.pool.publish(slot.blocks, slot.text, slot.num_cached)
+            self.pool.release(slot.blocks)
+            self.pool.trim(len(slot.blocks))  # the latest conversation stays whole, however long
+        slot.blocks, slot.num_cached = [], 0
+        self._runner.end(slot.key)
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.publish(sequence.blocks, sequence.tokens[: sequence.num_cached])
-        self.pool.release(sequence.blocks)
-        if sequence.blocks:
-            self.pool.trim(len(sequence.blocks))  # the latest conversation stays whole, however long
-        sequence.blocks, sequence.num_cached = [], 0
-        sequence.state.clear()
-
-    def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
-        num_missing = num_blocks_for(num_tokens) - len(sequence.blocks)
+    def _grow(self, slot: Slot, num_tokens: int) -> bool:
+        num_missing = num_blocks_for(num_tokens) - len(slot.blocks)
         if num_missing > self.pool.num_available:
             return False
-        sequence.blocks += [self.pool.allocate() for _ in range(num_missing)]
+        slot.blocks += [self.pool.allocate() for _ in range(num_missing)]
         return True
 
-    def _reuse_prefix(self, sequence: Sequence) -> None:
-        path, num_known = self.pool.find(sequence.tokens[:-1])  # the last token must be fed to give logits
-        if num_known <= sequence.num_cached:
-            return
-        num_whole = num_known // BLOCK_SIZE
-        replaced = sequence.blocks[:num_whole]
-        sequence.blocks[:num_whole] = [self.pool.retain(block) for block in path[:num_whole]]
-        self.pool.release(replaced)
-        if len(path) > num_whole and self._grow(sequence, num_known):
-            with model_time([sequence]):
-                self._copy_block(path[-1].index, sequence.blocks[num_whole].index)
-        else:
-            num_known = num_whole * BLOCK_SIZE
-        if not sequence.num_passes:
-            num_earlier = sequence.num_reused if sequence.num_cached else 0
-            sequence.num_reused = (
-                num_earlier + min(num_known, sequence.num_prompt) - min(sequence.num_cached, sequence.num_prompt)
-            )
-        sequence.num_cached = num_known
+    def _reuse_prefix(self, slot: Slot) -> None:
+        sequence, num_before = slot.sequence, slot.num_cached
+        if not slot.num_cached:
+            slot.num_cached = self._runner.begin(slot.key, slot.text)
+        path, num_known = self.pool.find(slot.text, len(sequence.tokens) - 1)  # the last token gives the logits
+        if num_known > slot.num_cached:
+            num_whole = num_known // BLOCK_SIZE
+            replaced = slot.blocks[:num_whole]
+            slot.blocks[:num_whole] = [self.pool.retain(block) for block in path[:num_whole]]
+            self.pool.release(replaced)
+            slot.num_cached = max(slot.num_cached, num_whole * BLOCK_SIZE)
+            if len(path) > num_whole and self._grow(slot, num_known):
+                with model_time([slot]):
+                    self._runner.copy_block(path[-1].index, slot.blocks[num_whole].index)
+                slot.num_cached = num_known
+        if not sequence.meter.num_passes:
+            num_skipped = min(slot.num_cached, sequence.num_prompt) - min(num_before, sequence.num_prompt)
+            sequence.meter.num_reused = num_skipped + (sequence.meter.num_reused if num_before else 0)
 
 
-def _is_before_shared_block(sequence: Sequence) -> bool:
-    """Going back to resample can lead into a block that others read, and that must never be written again."""
-    place = sequence.num_cached // BLOCK_SIZE
-    return place < len(sequence.blocks) and sequence.blocks[place].parent is not None
-
-
-def _is_reading(sequence: Sequence) -> bool:
-    return len(sequence.tokens) - sequence.num_cached > MAX_DECODE_ROWS
+@contextlib.contextmanager
+def model_time(slots: Iterable[Slot]) -> Iterator[None]:
+    """Count the time of a block as the model's work for these slots."""
+    start = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - start
+    for slot in slots:
+        slot.sequence.meter.in_model += seconds

@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from concurrent import futures
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cgen.core.sequence import Sequence
 from cgen.errors import BusyError, ClosedError
@@ -15,6 +16,32 @@ from cgen.runtime.loop import Loop
 from cgen_grammars import Event
 
 log = logging.getLogger(__name__)
+CHECK_SECONDS = 0.003  # that the loop waits for the check of a call, before it goes on with the other requests
+_first_process: int | None = None
+
+
+def require_unforked() -> None:
+    """A fork copies neither the loop's thread nor the kernels', and OpenMP and CUDA cannot start again after one."""
+    if _first_process not in (None, os.getpid()):
+        raise ClosedError(
+            "this process was forked after an engine had loaded, and cannot run one. Load it after the fork (with "
+            'gunicorn, leave out --preload), or use multiprocessing.get_context("spawn")'
+        )
+
+
+def start_check(check: Callable[[], Any]) -> futures.Future[Any]:
+    """On a thread of its own, since a tool's validators may take any time. A pool would refuse once `main` ends."""
+    future: futures.Future[Any] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(check())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="cgen check", daemon=True).start()
+    futures.wait([future], CHECK_SECONDS)
+    return future
 
 
 @dataclass(eq=False)
@@ -35,6 +62,8 @@ class Load(NamedTuple):
 
 class Worker:
     def __init__(self, loop: Loop, num_threads: int, max_jobs: int) -> None:
+        global _first_process
+        _first_process = os.getpid()
         self._pool, self._running = loop.scheduler.pool, loop.scheduler.running  # the model lives on the thread alone
         self._num_jobs = 0
         self._max_jobs = max_jobs
@@ -52,19 +81,19 @@ class Worker:
 
     @property
     def is_closed(self) -> bool:
-        return self._closing_time is not None
+        return self._closing_time is not None or _first_process != os.getpid()
 
     @contextlib.contextmanager
     def holding_place(self) -> Iterator[None]:
         """Count a request against the limit while it is prepared, so that a flood is refused before it costs work."""
-        with self._changed:
-            self._take_place()
+        self._take_place()
         try:
             yield
         finally:
             self._leave_place()
 
     def submit(self, job: Job) -> None:
+        require_unforked()
         with self._changed:
             self._take_place()
             self._arrivals.append(job)
@@ -81,6 +110,8 @@ class Worker:
 
     def close(self, grace: float = 0) -> None:
         """Refuse new jobs, give the others `grace` seconds, fail what is left, and wait for the thread."""
+        if _first_process != os.getpid():
+            return
         with self._changed:
             self._closing_time = min(time.perf_counter() + grace, self._closing_time or float("inf"))
             self._changed.notify()
@@ -92,11 +123,14 @@ class Worker:
             self._num_jobs -= 1
 
     def _take_place(self) -> None:
-        if self.is_closed:
-            raise ClosedError("the engine is closed")
-        if self._num_jobs >= self._max_jobs:
-            raise BusyError(f"the engine is full with {self._max_jobs} requests; try again later, or raise max_queue")
-        self._num_jobs += 1
+        require_unforked()  # first, since the fork may have copied the lock while it was held
+        with self._changed:
+            if self.is_closed:
+                raise ClosedError("the engine is closed")
+            if self._num_jobs >= self._max_jobs:
+                advice = "try again later, or raise max_queue"
+                raise BusyError(f"the engine is full with {self._max_jobs} requests; {advice}")
+            self._num_jobs += 1
 
     def _run(self, loop: Loop, num_threads: int) -> None:
         jobs: list[Job] = []
@@ -111,11 +145,11 @@ class Worker:
                         jobs.remove(job)
                 if jobs:
                     loop.step()
-        except Exception as error:  # a request's own errors never reach here, so the loop's state is in doubt
+        except BaseException as error:  # a request's own errors never reach here, so the loop's state is in doubt
             log.exception("The generation loop failed")
             self.close()
             for job in jobs + self._arrivals:
-                job.sequence.error = ClosedError(f"the engine has stopped after an internal error: {error!r}")
+                job.sequence.fail(ClosedError(f"the engine has stopped after an internal error: {error!r}"))
                 job.deliver(None)
 
     def _wait(self, is_idle: bool) -> list[Job]:
@@ -130,18 +164,18 @@ class Worker:
         if not sequence.is_finished:
             timeout = sequence.request.timeout
             if job.is_cancelled:
-                sequence.error = CancelledError()
-            elif timeout is not None and now > sequence.clock.start + timeout:
-                sequence.error = TimeoutError(f"timeout: no reply within {timeout:g} s")
+                sequence.fail(futures.CancelledError())
+            elif timeout is not None and now > sequence.meter.start + timeout:
+                sequence.fail(TimeoutError(f"timeout: no reply within {timeout:g} s"))
             elif self._closing_time is not None and now >= self._closing_time:
-                sequence.error = ClosedError("the engine was closed before the reply was finished")
+                sequence.fail(ClosedError("the engine was closed before the reply was finished"))
         if job.kinds and not sequence.error:
             for event in sequence.take_events():
                 if event.kind in job.kinds:
                     job.deliver(event)
         if not sequence.is_finished:
             return True
-        sequence.clock.end = now
+        sequence.meter.end = now
         loop.remove(sequence)
         self._leave_place()
         job.deliver(None)

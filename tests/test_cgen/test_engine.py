@@ -100,6 +100,22 @@ def test_an_answer_follows_a_pydantic_response_format(engine):
     assert Verdict.model_validate_json(reply.content)
 
 
+def test_json_mode_shows_no_schema_and_drops_none_that_is_given(engine):
+    schema = {"type": "object", "properties": {"grade": {"enum": ["A1"]}}, "required": ["grade"]}
+    described = {"type": "json_schema", "json_schema": {"schema": schema, "description": "An exam's grade."}}
+    assert '"type"' not in engine.render(ask("Grade?"), response_format={"type": "json_object"}).text
+    assert "An exam's grade." in engine.render(ask("Grade?"), response_format=described).text
+    reply = engine.generate(ask("Grade?"), response_format={"type": "json_object", "schema": schema})
+    assert json.loads(reply.content) == {"grade": "A1"}
+
+
+@pytest.mark.parametrize("temperature", [1e-320, 1e39, 1e308])
+def test_any_finite_temperature_gives_a_valid_call(engine, temperature):
+    reply = engine.generate(ask("Fan."), [FAN], tool_choice="set_fan", temperature=temperature, top_p=0.9)
+    assert reply.tool_calls
+    assert_valid(reply, [FAN])
+
+
 def test_logprobs_cover_every_token(engine):
     reply = engine.generate(ask("Fan."), [FAN], tool_choice="set_fan", logprobs=True, top_logprobs=2)
     assert bytes(byte for entry in reply.logprobs for byte in entry.bytes).decode() == reply.text
@@ -118,6 +134,8 @@ def test_logprobs_cover_every_token(engine):
         ({"stop": ""}, "stop"),
         ({"logit_bias": {10**9: 1}}, "logit_bias"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, "response_format"),
+        ({"cache_salt": ""}, "cache_salt"),
         ({"tool_choice": "open_door"}, "open_door"),
         ({"tool_choice": {"type": "custom"}}, "tool_choice"),
         ({"tools": [tool("broken", size={"type": "huge"})]}, "broken"),

@@ -1,7 +1,8 @@
 """One sequence at a time, on transformers' own cache and attention."""
 
 import inspect
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Literal
 
@@ -12,8 +13,7 @@ from transformers import DynamicCache
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from cgen.core.batch import Batch
-from cgen.core.sequence import Sequence
-from cgen.core.sequence import State as State
+from cgen.core.cached_text import CachedText
 from cgen.model.hf.runner import GeneralRunner
 from cgen.model.stock.snapshots import Snapshots
 
@@ -27,6 +27,16 @@ class Habits:
 
     feed: Feed
     rope_switch: int | None  # a longer sequence than this has another rotation, from its first token on
+
+
+@dataclass
+class State:
+    """One sequence's cache. It can only grow or start again."""
+
+    cache: Any = None
+    num_tokens: int = 0
+    text: CachedText | None = None  # what it began with, if others may reuse that
+    tokens: list[int] = field(default_factory=list)  # all that it has been given, read or not
 
 
 def cache_keyword(model: Any) -> str | None:
@@ -52,14 +62,28 @@ class StockRunner(GeneralRunner):
         super().__init__(model, kernels, device)
         self.habits, self.num_blocks, self.max_batch = habits, num_blocks, max_batch
         self._snapshots = snapshots
+        self._states: dict[int, State] = {}
         self._cache_keyword = cache_keyword(model)
         self._keywords = set(inspect.signature(model.forward).parameters)
 
+    def begin(self, key: int, text: CachedText) -> int:
+        state = self._states[key] = State(text=text, tokens=text.tokens.tolist())
+        snapshot, switch = self._snapshots.longest(text), self.habits.rope_switch
+        if snapshot and not (switch and snapshot.num_tokens <= switch < len(text.tokens)):
+            state.cache, state.num_tokens = self._snapshots.restore(snapshot), snapshot.num_tokens
+        return state.num_tokens
+
+    def end(self, key: int) -> None:
+        self._states.pop(key, None)
+
     def logits(self, batch: Batch, masks: np.ndarray | None) -> Tensor:
         rows = [torch.empty(0, self.vocabulary_size, dtype=torch.float32, device=self._device)]
-        for sequence, end in zip(batch.sequences, batch.query_starts[1:], strict=True):
-            logits = self._resume(sequence, int(batch.positions[end - 1]) + 1)
-            if end - 1 in batch.logit_rows:  # without drafts, no other row is a choice
+        for key, (first, last) in zip(batch.keys, itertools.pairwise(batch.query_starts), strict=True):
+            state, start = self._states[key], int(batch.positions[first])
+            end, is_choice = start + int(last - first), last - 1 in batch.logit_rows  # without drafts, no other row is
+            state.tokens[start:end] = batch.tokens[first:last].tolist()
+            logits = self.advance(state, state.tokens if is_choice else [*state.tokens, 0], end)  # 0: more will come
+            if is_choice:
                 assert logits is not None
                 rows.append(logits)
         return torch.cat(rows)
@@ -67,7 +91,7 @@ class StockRunner(GeneralRunner):
     def copy_block(self, source: int, target: int) -> None:
         raise AssertionError("sequences share no blocks on this runner")
 
-    def advance(self, state: State, tokens: list[int], end: int, num_prompt: int = 0) -> Tensor | None:
+    def advance(self, state: State, tokens: list[int], end: int) -> Tensor | None:
         """Bring `state` towards `tokens[:end]`. Gives the last token's logits once `end` is the end of `tokens`."""
         feed, switch, chunk = self.habits.feed, self.habits.rope_switch, self.chunk
         if feed == "all":
@@ -76,28 +100,16 @@ class StockRunner(GeneralRunner):
         if switch is not None and len(tokens) > switch:
             num_first = max(num_first, switch + 1)
             if state.num_tokens <= switch:
-                state.clear()
+                state.cache, state.num_tokens = None, 0
         if end < len(tokens):  # a cut changes the rounding, so its place must not depend on other sequences
             end -= end % chunk
         logits, step = None, chunk if feed == "several" else 1
         while (start := state.num_tokens) < end and (start or end >= num_first):
             stop = min(end, start - start % step + step) if start else num_first
             logits = self._extend(state, tokens[start:stop])
-            if stop < num_prompt and stop % chunk == 0:
-                self._snapshots.offer(state.cache, tokens[:num_prompt], stop, chunk)
+            if state.text and stop % chunk == 0:
+                self._snapshots.offer(state.cache, state.text, stop, chunk)
         return logits
-
-    def _resume(self, sequence: Sequence, end: int) -> Tensor | None:
-        """`advance`, from the longest snapshot. Passes that end within it have nothing to do."""
-        state, tokens, switch = sequence.state, sequence.tokens, self.habits.rope_switch
-        prefix = () if state.num_tokens else self._snapshots.longest(tokens)
-        if prefix and not (switch and len(prefix) <= switch < len(tokens)):
-            if end <= len(prefix):
-                return None
-            state.cache, state.num_tokens = self._snapshots.restore(prefix), len(prefix)
-            if not sequence.num_passes:
-                sequence.num_reused = len(prefix)
-        return self.advance(state, tokens, end, sequence.num_prompt)
 
     def _extend(self, state: State, tokens: list[int]) -> Tensor:
         assert self._cache_keyword

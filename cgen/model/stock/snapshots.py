@@ -4,6 +4,8 @@ import copy
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
+from cgen.core.cached_text import CachedText
+
 
 class Footprint(NamedTuple):
     """The bytes of one sequence's cache."""
@@ -15,32 +17,37 @@ class Footprint(NamedTuple):
         return self.fixed + num_tokens * self.per_token
 
 
+class Snapshot(NamedTuple):
+    text: CachedText
+    num_tokens: int
+
+
 class Snapshots:
-    """Copies of caches, by the tokens that they hold. The least recently used go first."""
+    """Copies of caches. The least recently used go first."""
 
     def __init__(self, footprint: Footprint, max_bytes: int) -> None:
         self._footprint, self._max_bytes = footprint, max_bytes
-        self._caches: OrderedDict[tuple[int, ...], Any] = OrderedDict()
+        self._caches: OrderedDict[Snapshot, Any] = OrderedDict()
 
-    def longest(self, tokens: list[int]) -> tuple[int, ...]:
-        """The longest known prefix that leaves a token to feed."""
-        known = (key for key in self._caches if len(key) < len(tokens) and key == tuple(tokens[: len(key)]))
-        return max(known, key=len, default=())
+    def longest(self, text: CachedText) -> Snapshot | None:
+        """Of those that `text` may reuse, and that leave it a token to feed."""
+        usable = (
+            each for each in self._caches if each.num_tokens <= min(each.text.num_reusable(text), len(text.tokens) - 1)
+        )
+        return max(usable, key=lambda each: each.num_tokens, default=None)
 
-    def restore(self, prefix: tuple[int, ...]) -> Any:
-        self._caches.move_to_end(prefix)
-        return copy.deepcopy(self._caches[prefix])
+    def restore(self, snapshot: Snapshot) -> Any:
+        self._caches.move_to_end(snapshot)
+        return copy.deepcopy(self._caches[snapshot])
 
-    def offer(self, cache: Any, prompt: list[int], num_read: int, step: int) -> None:
-        """Keep a cache if `step` more tokens would end the prompt, or part it from an earlier one.
+    def offer(self, cache: Any, text: CachedText, num_read: int, step: int) -> None:
+        """Keep a cache if `step` more tokens would reach the first question, or end the text.
 
-        The first serves the conversation's next turn, and the second other questions about the same tools.
+        The first serves other questions about the same tools, and the second the conversation's next turn.
         """
-        prefix, following = tuple(prompt[:num_read]), tuple(prompt[: num_read + step])
-        if prefix in self._caches or self._footprint.of(num_read) > self._max_bytes:
-            return
-        is_fork = any(key[:num_read] == prefix and key[: len(following)] != following for key in self._caches)
-        if is_fork or len(following) == len(prompt):
-            while sum(self._footprint.of(len(key)) for key in (prefix, *self._caches)) > self._max_bytes:
+        is_wanted = any(num_read <= end < num_read + step for end in (text.num_opening, len(text.tokens) - 1))
+        is_known = is_wanted and (known := self.longest(text)) and known.num_tokens >= num_read
+        if is_wanted and not is_known and self._footprint.of(num_read) <= self._max_bytes:
+            self._caches[Snapshot(text, num_read)] = copy.deepcopy(cache)
+            while sum(self._footprint.of(each.num_tokens) for each in self._caches) > self._max_bytes:
                 self._caches.popitem(last=False)
-            self._caches[prefix] = copy.deepcopy(cache)

@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -48,6 +48,16 @@ def with_instructions(messages: list[Message], instructions: str) -> list[Messag
     if messages[0].role == "system":
         return [_merged([messages[0], Message("system", instructions)]), *messages[1:]]
     return [Message("system", instructions), *messages]
+
+
+def with_speakers(messages: list[Message], named_roles: Collection[str]) -> list[Message]:
+    """Speakers' names put before their text, but for `named_roles`, whose names the template shows."""
+    return [
+        replace(message, content=wording.SPEAKER.format(name=message.name, content=message.content), name="")
+        if message.name and message.content and message.role not in (*named_roles, "tool")
+        else message
+        for message in messages
+    ]
 
 
 def calls_as_text(messages: list[Message], write_turn: Callable[[Message], str]) -> list[Message]:

@@ -89,6 +89,9 @@ class ChatTemplate:
             self.needs = self._needs_for(*trial)
         prompt = self._probe([_QUESTION], add_generation_prompt=True, tools=[PROBE_TOOL])
         self.tool_prompt = prompt if "probe-description" in prompt else None
+        self.named_roles = frozenset(filter(self._shows_name, ("system", "user", "assistant")))
+        asked, answered = self._probe([_QUESTION]), self._probe([_QUESTION], add_generation_prompt=True)
+        self.reply_header = "".join(answered.removeprefix(asked).lstrip().splitlines()[:1]) * answered.startswith(asked)
 
     def render(self, messages: list[Message], variables: Mapping[str, Any], needs: Needs | None = None) -> str:
         conversation = template_messages(messages, needs or self.needs)
@@ -114,6 +117,11 @@ class ChatTemplate:
         except RequestError:
             return ""
         return text if PROBE_CALL.name in text else ""
+
+    def _shows_name(self, role: str) -> bool:
+        speaker = Message(role, "probe-text", name="probe-speaker")
+        messages = [speaker, _QUESTION] if role == "system" else [_QUESTION, speaker]
+        return speaker.name in self._probe(messages)
 
     def _needs_for(self, messages: list[Message], expected: list[str], changes: list[dict[str, Any]]) -> Needs:
         has_calls = any(message.calls for message in messages)

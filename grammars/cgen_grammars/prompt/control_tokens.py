@@ -8,15 +8,17 @@ rendered prompt then holds are the template's own.
 import itertools
 import re
 import secrets
+import sys
 import threading
-from array import array
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import cachetools
+import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
-_CACHED_CHARACTERS = 8_000_000
+_CACHED_BYTES = 16 * 2**20
+_ENTRY_BYTES = 600  # of the objects around one cached segment
 _ORDINARY = re.compile(r"[\w\s]*")  # words and whitespace mark nothing, even where a template holds them
 _CODE_DIGITS = 7  # enough for any code point
 # What `tokenizers` strips beside a token: Python's whitespace, less the four ASCII separators.
@@ -49,7 +51,7 @@ class Encoder:
         needs_context = any(t.single_word or (t.normalized and backend.normalizer) for t in controls.values())
         self._whole = _View(backend, added) if needs_context else None
 
-        cache: Any = cachetools.LRUCache(_CACHED_CHARACTERS, getsizeof=lambda entry: entry[1])
+        cache: Any = cachetools.LRUCache(_CACHED_BYTES, getsizeof=lambda entry: entry[1])
         self._cached_segment = cachetools.cached(cache, lock=threading.Lock())(self._segment)
 
     def hide(self, value: Any) -> Any:
@@ -65,45 +67,58 @@ class Encoder:
     def reveal(self, text: str) -> str:
         return self._hidden.sub(lambda match: chr(int(match[1])), text)
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a rendered prompt, with what was hidden in it as plain text."""
+    def encode(self, text: str, owner: Hashable = None) -> np.ndarray:
+        """A rendered prompt, with what was hidden in it as plain text: [2, tokens], the ids and where each ends.
+
+        The ends are offsets into the revealed text. Time shows what is cached, so each `owner` has its own entries.
+        """
         pieces = self._written.split(text)
-        token_ids: list[int] = []
+        parts, offset = [np.empty((2, 0), np.int32)], 0
         for index in range(0, len(pieces), 2):
-            segment = pieces[index]
+            segment = kept = pieces[index]
             if index and self._controls[pieces[index - 1]][1].rstrip:
-                segment = segment.lstrip(_WHITESPACE)
+                kept = kept.lstrip(_WHITESPACE)
+            start = offset + len(segment) - len(kept)
             next_id, next_token = self._controls[pieces[index + 1]] if index + 1 < len(pieces) else (None, None)
             if next_token is not None and next_token.lstrip:
-                segment = segment.rstrip(_WHITESPACE)
-            if segment:
-                token_ids += self._cached_segment(segment, index == 0)[0]
+                kept = kept.rstrip(_WHITESPACE)
+            if kept:
+                parts.append(self._cached_segment(kept, index == 0, owner)[0] + np.array([[0], [start]], np.int32))
+            offset += len(self.reveal(segment))
             if next_id is not None:
-                token_ids.append(next_id)
+                offset += len(pieces[index + 1])
+                parts.append(np.array([[next_id], [offset]], np.int32))
+        tokens = np.hstack(parts)
         if self._whole is not None:
             whole = self._whole.encode(self.reveal(text))
-            if self._controls_in(whole) == self._controls_in(token_ids):
+            if self._controls_in(whole) == self._controls_in(tokens):
                 return whole
-        return token_ids
+        return tokens
 
-    def _segment(self, segment: str, is_first: bool) -> tuple[Iterable[int], int]:
-        """The ids of text between two control tokens, and their size in the cache."""
+    def _segment(self, segment: str, is_first: bool, owner: Hashable) -> tuple[np.ndarray, int]:
+        """The tokens of text between two control tokens, and their size in the cache."""
         text = self.reveal(segment)
-        token_ids = array("I")
-        for token_id in self._encode_plain(text, is_first):
-            control = self._control_ids.get(token_id)
-            if control is not None and control in text:  # the vocabulary itself can reach it, as in unigram models
-                token_ids.extend(part for character in control for part in self._encode_plain(character, False))
-            else:
-                token_ids.append(token_id)
-        return token_ids, max(len(segment), 100)
+        tokens = self._encode_plain(text, is_first)
+        # The vocabulary itself may reach a control token, as in unigram models.
+        if typed := {found for found in set(self._controls_in(tokens)) if self._control_ids[found] in text}:
+            spelled = {
+                found: [part for mark in self._control_ids[found] for part in self._encode_plain(mark, False)[0]]
+                for found in typed
+            }
+            pairs = [(part, end) for found, end in tokens.T.tolist() for part in spelled.get(found, [found])]
+            tokens = np.array(pairs, np.int32).T
+        return tokens, sys.getsizeof(segment) + tokens.nbytes + _ENTRY_BYTES
 
-    def _encode_plain(self, text: str, is_first: bool) -> list[int]:
+    def _encode_plain(self, text: str, is_first: bool) -> np.ndarray:
+        if is_first:
+            return self._plain.encode(text)
         # SentencePiece adds a space at the start of the whole text only, so a later segment must not look like it.
-        return self._plain.encode(text) if is_first else self._plain.encode(self._boundary.content + text)[1:]
+        tokens = self._plain.encode(self._boundary.content + text)[:, 1:]
+        tokens[1] -= len(self._boundary.content)
+        return tokens
 
-    def _controls_in(self, token_ids: list[int]) -> list[int]:
-        return [token_id for token_id in token_ids if token_id in self._control_ids]
+    def _controls_in(self, tokens: np.ndarray) -> list[int]:
+        return [token_id for token_id in tokens[0].tolist() if token_id in self._control_ids]
 
     def _hide_key(self, key: str) -> str:
         # Some templates write a key as the tag <key>. Hiding its last character keeps sorted keys in their order.
@@ -125,9 +140,10 @@ class _View:
         self._tokenizer.add_tokens(list(added.values()))
         self._real_ids = {self._tokenizer.token_to_id(token.content): real for real, token in added.items()}
 
-    def encode(self, text: str) -> list[int]:
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        return [self._real_ids.get(token_id, token_id) for token_id in encoding.ids]
+    def encode(self, text: str) -> np.ndarray:
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)  # `encode` would hold the GIL
+        token_ids = [self._real_ids.get(token_id, token_id) for token_id in encoding.ids]
+        return np.array([token_ids, [end for _, end in encoding.offsets]], np.int32)
 
 
 def _any_of(words: Iterable[str], or_else: str | None = None) -> str:

@@ -1,12 +1,14 @@
 """Check a conversation as clients send it, and bring it to one shape."""
 
 import json
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cgen_grammars.errors import RequestError
 from cgen_grammars.json_input import given_fields, given_text, json_text, plain_copy
+from cgen_grammars.prompt import wording
 
 _ROLES = {
     "system": "system",
@@ -45,6 +47,7 @@ def prepare_messages(messages: Any) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages: must be a list of at least one message")
     prepared: list[Message] = []
+    earlier: dict[str, str] = {}  # the name of each past call, by its id
     turn = _CallTurn(())
     for index, given in enumerate(messages):
         where = f"messages[{index}]"
@@ -53,10 +56,11 @@ def prepare_messages(messages: Any) -> list[Message]:
         if message.role == "tool":
             turn.add(message, where, needs_id=fields["role"] == "tool")
         else:
-            prepared += turn.results()
+            prepared += turn.results(earlier)
+            earlier |= {call.id: call.name for call in turn.calls}
             turn = _CallTurn(message.calls, index)
             prepared.append(replace(message, calls=turn.calls) if turn.calls else message)
-    return prepared + turn.results()
+    return prepared + turn.results(earlier)
 
 
 class _CallTurn:
@@ -65,22 +69,33 @@ class _CallTurn:
     def __init__(self, calls: tuple[PastCall, ...], index: int = 0) -> None:
         self.calls = tuple(replace(call, id=call.id or f"call_{index}_{place}") for place, call in enumerate(calls))
         self._has_ids = not calls or all(call.id for call in calls)
-        self._waiting: dict[str, list[int]] = {}  # some providers give every call the same id
-        for place in reversed(range(len(calls))):
-            self._waiting.setdefault(self.calls[place].id, []).append(place)
-        self._results: list[tuple[int, Message]] = []
+        self._given: list[Message] = []
 
     def add(self, result: Message, where: str, *, needs_id: bool) -> None:
         if needs_id and self._has_ids and not result.call_id:
             raise RequestError(f"{where}.tool_call_id: a tool result must give the id of its call")
-        waiting = self._waiting.get(result.call_id)
-        place = waiting.pop() if waiting else len(self._results)
-        if place < len(self.calls):
-            result = replace(result, name=self.calls[place].name, call_id=self.calls[place].id)
-        self._results.append((place, result))
+        self._given.append(result)
 
-    def results(self) -> list[Message]:
-        return [result for _, result in sorted(self._results, key=lambda entry: entry[0])]
+    def results(self, earlier: dict[str, str]) -> list[Message]:
+        """One for each call, up to the last that has one. Those of other calls, and repeats, follow them all."""
+        waiting: dict[str, list[int]] = {}  # some providers give every call the same id
+        for place, call in reversed(list(enumerate(self.calls))):
+            waiting.setdefault(call.id, []).append(place)
+        names = ChainMap({call.id: call.name for call in self.calls}, earlier)
+        placed, unknown, extra = {}, [], []
+        for result in self._given:
+            if waiting.get(result.call_id):
+                placed[waiting[result.call_id].pop()] = result
+            elif result.call_id in names:
+                extra.append(replace(result, name=names[result.call_id]))
+            else:
+                unknown.append(result)
+        free = [place for place in range(len(self.calls)) if place not in placed]
+        placed |= zip(free, unknown, strict=False)
+        extra += unknown[len(free) :]
+        shown = self.calls if extra else self.calls[: max(placed, default=-1) + 1]
+        missing = Message("tool", wording.NO_RESULT)
+        return [replace(placed.get(at, missing), name=c.name, call_id=c.id) for at, c in enumerate(shown)] + extra
 
 
 def _message(fields: dict[str, Any], where: str) -> Message:

@@ -1,9 +1,10 @@
 """Messages and tools to the prompt that a model reads, through its own chat template."""
 
 import contextlib
-import functools
 import json
-from dataclasses import dataclass, replace
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cgen_grammars.dialects import catalog
@@ -12,14 +13,15 @@ from cgen_grammars.errors import RequestError
 from cgen_grammars.json_input import given_fields, given_text, json_text, plain_copy
 from cgen_grammars.mask.vocabulary import backend_of
 from cgen_grammars.prompt import llama_tools, wording
-from cgen_grammars.prompt.adapt import calls_as_text, with_instructions
+from cgen_grammars.prompt.adapt import calls_as_text, with_instructions, with_speakers
 from cgen_grammars.prompt.chat_template import ChatTemplate
 from cgen_grammars.prompt.control_tokens import Encoder
 from cgen_grammars.prompt.detect import Detection, detect_in, own_dialect, select_template
 from cgen_grammars.prompt.messages import Message, PastCall, prepare_messages
+from cgen_grammars.prompt.pieces import Pieces, find_pieces, marked
 from cgen_grammars.prompt.reasoning import ModelReasoning, reasoning_variables
-from cgen_grammars.tools.tool import MAX_TOOLS, Tool
-from cgen_grammars.turn import ReasoningState
+from cgen_grammars.tools.tool import Tool
+from cgen_grammars.turn import ReasoningState, Turn
 
 _RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -33,6 +35,7 @@ class Prompt:
     tools: tuple[Tool, ...]  # the given ones, then those from `custom_tools` and `builtin_tools`
     builtin_tools: frozenset[str]
     reasoning: ReasoningState
+    pieces: Pieces = field(default=Pieces(), repr=False)
 
 
 class Prompter:
@@ -58,26 +61,28 @@ class Prompter:
         dialects = [self.detection.dialect, *map(catalog.find, catalog.names())]
         markup = [for_tools, for_chat, wording.TOOL_PROMPT, _RESULT_MARKERS]
         self._encoder = Encoder(backend, "\n".join(markup + [text for known in dialects for text in known.texts]))
-        self._shown = functools.lru_cache(maxsize=2 * MAX_TOOLS)(functools.partial(_shown, self._encoder))
+        self._shown_tools: weakref.WeakKeyDictionary[Tool, dict[str, Any]] = weakref.WeakKeyDictionary()
 
     def render(
         self,
         messages: Any,
         tools: tuple[Tool, ...],
         *,
-        tool_choice: str = "auto",
+        tool_choice: Any = "auto",
         answer_schema: dict[str, Any] | None = None,
+        answer_description: str = "",
         reasoning_effort: str | None = None,
         template_kwargs: dict[str, Any] | None = None,
         max_length: int | None = None,
+        owner: Hashable = None,
     ) -> Prompt:
         """The prompt for one request. Under `tool_choice="none"` the model is shown no tools.
 
-        A text of over `max_length` characters is refused before the slow work of tokenizing it.
+        A text of over `max_length` characters is refused before the slow work of tokenizing it. Tokenized
+        text is kept for the same `owner` only.
         """
-        if tool_choice not in ("auto", "required", "none"):
-            raise RequestError(f"tool_choice: must be auto, required or none, not {tool_choice!r}")
-        conversation = prepare_messages(messages)
+        tool_choice, _ = Turn.read_choice(tool_choice)
+        conversation = with_speakers(prepare_messages(messages), self._template.named_roles)
         variables = given_fields({} if template_kwargs is None else template_kwargs, "chat_template_kwargs")
         if "custom_tools" in variables:
             tools = llama_tools.with_custom_tools(tools, variables.pop("custom_tools"))
@@ -98,22 +103,45 @@ class Prompter:
             conversation = [self._hidden(message) for message in conversation]
             if not self._template_writes_calls:
                 conversation = calls_as_text(conversation, lambda turn: _written(dialect, turn, tools))
-            if answer_schema is not None and tool_choice != "required":
-                schema = self._encoder.hide(json_text(answer_schema, "response_format"))
-                conversation = with_instructions(conversation, wording.ANSWER_PROMPT.format(schema=schema))
+            asks_json = answer_schema is not None and tool_choice != "required"
+            instructions = self._encoder.hide(_answer_prompt(answer_schema, answer_description)) if asks_json else ""
             shown = [] if tool_choice == "none" else [self._shown(tool) for tool in listed]
-            text = self._text(conversation, shown, tool_choice, self._encoder.hide(variables))
+            hidden = self._encoder.hide(variables)
+
+            def written(messages: list[Message]) -> str:
+                messages = with_instructions(messages, instructions) if instructions else messages
+                return self._text(messages, shown, tool_choice, hidden)
+
+            text = written(conversation)
         except RequestError as error:  # a template may quote what it was given
             raise RequestError(self._encoder.reveal(str(error))) from error.__cause__
         except RecursionError:
             raise RequestError("messages: a tool, a past call or a result is nested too deeply") from None
-        text, reasoning = self._reasoning.settle(text, switched_off=variables.get("enable_thinking") is False)
         if max_length is not None and len(text) > max_length:
             raise RequestError(f"messages: the prompt has {len(text):,} characters, far more than the context holds")
-        token_ids = self._encoder.encode(text)
-        if not token_ids:
+        settled, reasoning = self._reasoning.settle(text, switched_off=variables.get("enable_thinking") is False)
+        token_ids, ends = self._encoder.encode(settled, owner)
+        if not len(token_ids):
             raise RequestError("messages: the chat template renders nothing for them")
-        return Prompt(self._encoder.reveal(text), token_ids, dialect, tools, builtin_tools, reasoning)
+
+        reveal, marked_text = self._encoder.reveal, text
+        with contextlib.suppress(RequestError):  # the template refuses the marks, so the prompt is one piece
+            marked_text = written(list(map(marked, conversation)))
+        first_tool = listed[0].name if shown else ""
+        pieces = find_pieces(
+            reveal(text), reveal(marked_text), ends, conversation, first_tool, self._template.reply_header
+        )
+        return Prompt(reveal(settled), token_ids.tolist(), dialect, tools, builtin_tools, reasoning, pieces)
+
+    def _shown(self, tool: Tool) -> dict[str, Any]:
+        """A tool as templates expect it."""
+        if tool not in self._shown_tools:
+            function = tool.declaration or plain_copy(
+                {"name": tool.name, "description": tool.description, "parameters": tool.parameters},
+                f"tool {tool.name!r}",
+            )
+            self._shown_tools[tool] = {"type": "function", "function": self._encoder.hide(function)}
+        return self._shown_tools[tool]
 
     def _take_builtin_names(self, variables: dict[str, Any], tools: tuple[Tool, ...]) -> Any:
         """Remove and return Llama 3.1's `builtin_tools`. Under its own dialect, they default to the trained tools."""
@@ -181,12 +209,10 @@ def _block(dialect: Dialect, calls: list[dict[str, Any]], tools: tuple[Tool, ...
     return json.dumps(calls, ensure_ascii=False)
 
 
-def _shown(encoder: Encoder, tool: Tool) -> dict[str, Any]:
-    """A tool as templates expect it."""
-    function = tool.declaration or plain_copy(
-        {"name": tool.name, "description": tool.description, "parameters": tool.parameters}, f"tool {tool.name!r}"
-    )
-    return {"type": "function", "function": encoder.hide(function)}
+def _answer_prompt(schema: Any, description: str) -> str:
+    text = json_text(schema, "response_format")
+    rule = wording.ANY_OBJECT_PROMPT if schema == {"type": "object"} else wording.ANSWER_PROMPT.format(schema=text)
+    return "\n".join(filter(None, [given_text(description, "response_format.json_schema.description"), rule]))
 
 
 def _filled_in(tool: dict[str, Any]) -> dict[str, Any]:

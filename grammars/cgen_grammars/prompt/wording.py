@@ -23,7 +23,12 @@ RESULT = "Result of {name}: {content}"  # a small model echoes results that stan
 RESULT_SEPARATOR = "\n"
 RESULTS_MESSAGE = "{results}\n\nIf that is enough, now answer me in full sentences."
 
+NO_RESULT = "(no result)"  # keeps the place of a call whose result is missing
+
+SPEAKER = "{name}: {content}"  # where the template shows no names
+
 ANSWER_PROMPT = "Write your answer as JSON that follows this schema:\n{schema}"
+ANY_OBJECT_PROMPT = "Write your answer as a JSON object."  # shown the schema of any object, models copy it
 
 # The assistant's turn between a result and a user message, for templates that insist on one.
 ACKNOWLEDGEMENT = "OK."

@@ -145,12 +145,15 @@ def test_calls_are_valid_in_fp8_on_each_path(name, path, save):
 
 @pytest.mark.parametrize("name", ["lfm2", "qwen3_5_text", "gemma2"])
 def test_the_stock_path_reuses_prefixes_and_changes_no_probability(name, save):
-    folder, shared = save(name, max_position_embeddings=4096), "a" * (CHUNK + 20)
-    questions = [shared + "b" * CHUNK, shared + "c" * CHUNK, shared + "d", shared + "b" * (CHUNK + 9), shared + "d"]
+    folder, tools = save(name, max_position_embeddings=4096), [tool("a", "a" * CHUNK)]
+    long = "b" * 2 * CHUNK
+    requests = [request(text, 3) | {"tools": tools} for text in (long, "c", long, long[1:] + "c")]
     with load(folder, quantize=True) as engine, load(folder, quantize=True, prefix_cache=False) as plain:
-        replies, expected = ([each.generate(**request(text, 3)) for text in questions] for each in (engine, plain))
+        replies, expected = ([each.generate(**request) for request in requests] for each in (engine, plain))
+        opening = engine.render(**requests[0]).pieces.num_opening // CHUNK * CHUNK
+    whole = (replies[0].usage.prompt_tokens - 1) // CHUNK * CHUNK
     assert [reply.logprobs for reply in replies] == [reply.logprobs for reply in expected]
-    assert [reply.usage.cached_tokens for reply in replies] == [0, 0, CHUNK, 2 * CHUNK, CHUNK]
+    assert [reply.usage.cached_tokens for reply in replies] == [0, opening, whole, opening] and 0 < opening < whole
     assert not any(reply.usage.cached_tokens for reply in expected)
 
 

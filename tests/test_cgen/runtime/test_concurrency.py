@@ -2,16 +2,19 @@
 
 import asyncio
 import gc
+import multiprocessing
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import cgen
 import cgen.runtime.loop
-from tiny import FAN, ask
+from cgen.runtime.worker import start_check
+from tiny import FAN, ask, tool
 
 ENDLESS = {"logit_bias": {100: 100}}
 
@@ -73,24 +76,81 @@ def test_a_full_engine_refuses_and_a_closed_one_fails_what_runs(engine):
         other.generate(ask("Hi"))
 
 
+class Panic(BaseException):
+    """As Rust libraries raise."""
+
+
+def panic(*_, **__):
+    raise Panic
+
+
 def test_one_failure_touches_no_other_request(engine, monkeypatch):
     sample = cgen.runtime.loop.sample
-    monkeypatch.setattr(
-        cgen.runtime.loop, "sample", lambda row, sequence: sample(row, sequence) if sequence.seed else 1 / 0
-    )
+    monkeypatch.setattr(cgen.runtime.loop, "sample", lambda *given: sample(*given) if given[2].seed else panic())
     healthy = engine.stream(ask("Hi"), seed=1, max_tokens=60, **ENDLESS)
     next(healthy)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(RuntimeError, match="internal error: Panic"):
         engine.generate(ask("Hi"), seed=0)
+    monkeypatch.setattr("cgen.core.sequence.Constraint", panic)
+    with pytest.raises(RuntimeError, match="internal error: Panic"):
+        asyncio.run(engine.agenerate(ask("Hi")))
     assert list(healthy)[-1].usage.completion_tokens == 60
 
 
 def test_a_fault_in_the_loop_leaves_no_caller_waiting(tiny_folder, monkeypatch):
     engine = cgen.Engine(tiny_folder)
-    monkeypatch.setattr(cgen.runtime.loop.Loop, "add", lambda *_: 1 / 0)
+    monkeypatch.setattr(cgen.runtime.loop.Loop, "add", panic)
     with pytest.raises(cgen.ClosedError, match="internal error"):
         engine.generate(ask("Hi"))
     assert engine.is_closed
+
+
+def test_a_slow_check_holds_up_only_its_own_request_and_changes_no_token(engine, monkeypatch):
+    picky = tool("pick", number={"type": "integer", "minimum": 10, "maximum": 99, "not": {"multipleOf": 3}})
+    options = {"messages": ask("Pick two."), "tools": [picky], "tool_choice": "required", "temperature": 2}
+    replies = ((seed, engine.generate(**options, seed=seed, max_tokens=80)) for seed in range(20))
+    seed, expected = next((seed, reply) for seed, reply in replies if reply.stats.resamples)
+    is_checking, may_end = threading.Event(), threading.Event()
+
+    def start_slowly(check):
+        is_checking.set()
+        return start_check(lambda: may_end.wait() and not time.sleep(0.02) and check())
+
+    monkeypatch.setattr("cgen.engine.start_check", start_slowly)
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(engine.generate, **options, seed=seed, max_tokens=80)
+        try:
+            assert is_checking.wait(60)
+            assert engine.generate(ask("Hi"), max_tokens=3, timeout=60).content and not slow.done()
+        finally:
+            may_end.set()
+    assert (slow.result().text, slow.result().stats.resamples) == (expected.text, expected.stats.resamples)
+
+
+def test_a_batch_keeps_its_replies_when_one_request_fails(engine):
+    hopeless = tool("pick", side={"type": "string", "pattern": "^[ab]$", "not": {"pattern": "a|b"}})
+    good = {"messages": ask("Hi"), "max_tokens": 3}
+    requests = [good, {"messages": ask("Pick."), "tools": [hopeless], "tool_choice": "pick"}, good | {"timeout": 1e-9}]
+    with pytest.raises(cgen.InvalidCallError, match=r"requests\[1\]: .*pick") as raised:
+        engine.batch([*requests, good])
+    kinds = [type(each) for each in raised.value.replies]
+    assert kinds == [cgen.Reply, cgen.InvalidCallError, TimeoutError, cgen.Reply]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_is_told_at_once_what_to_do(engine):
+    def child():
+        for call in (lambda: engine.generate(ask("Hi")), lambda: cgen.Engine(engine.model)):
+            with pytest.raises(cgen.ClosedError, match="spawn"):
+                call()
+        assert engine.is_closed
+        engine.close()
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+    assert engine.generate(ask("Hi"), max_tokens=2).content
 
 
 def test_a_batch_may_exceed_the_queue_and_names_a_bad_request(tiny_folder):

@@ -1,5 +1,6 @@
 """The loop over a stand-in model whose logits depend on every token that it finds in the cache."""
 
+import itertools
 import zlib
 
 import numpy as np
@@ -7,14 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cgen.core.blocks import BlockPool
 from cgen.core.request import Request
 from cgen.core.sample import Outcome
 from cgen.core.sequence import Sequence
 from cgen.draft import Drafter
+from cgen.model import Runner
 from cgen.runtime.loop import Loop
 from cgen.runtime.scheduler import Scheduler
 from cgen_grammars import Prompt, Vocabulary, catalog
+from cgen_grammars.prompt.pieces import Pieces
 from cgen_kernels.types import BLOCK_SIZE
 
 FIRST = 400  # the stand-in writes only this token and the next, so that drafts often hit
@@ -24,8 +26,9 @@ def successor(tokens):
     return FIRST + (zlib.crc32(np.array(tokens, np.int32).tobytes()) % 5 == 0)
 
 
-class Echo:
-    def __init__(self, num_blocks):
+class Echo(Runner):
+    def __init__(self, num_blocks, chunk):
+        self.num_blocks, self.chunk = num_blocks, chunk
         self.cache = np.zeros((num_blocks, BLOCK_SIZE), np.int32)
 
     def copy_block(self, source, target):
@@ -50,15 +53,17 @@ def vocabulary(smollm2_tokenizer):
 PROMPTS = st.lists(
     st.tuples(st.sampled_from([FIRST, FIRST + 1]), st.sampled_from([1, 7, 31, 32, 64])), min_size=1, max_size=3
 )
-JOBS = st.tuples(PROMPTS, st.integers(1, 60), st.integers(0, 6), st.none() | st.integers(0, 30))
+JOBS = st.tuples(
+    PROMPTS, st.integers(1, 60), st.integers(0, 6), st.none() | st.integers(0, 30), st.sampled_from([None, "a", "b"])
+)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.lists(JOBS, min_size=1, max_size=10), st.integers(8, 24), st.sampled_from([0, 2, 100]), st.integers(1, 6))
 def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(vocabulary, jobs, num_blocks, max_idle, max_batch):
-    runner, pool = Echo(num_blocks), BlockPool(num_blocks, max_idle)
-    loop = Loop(runner, Scheduler(pool, runner.copy_block, max_batch, chunk=64), Drafter(vocabulary, 0.1, True, True))
-    live = {}
+    runner = Echo(num_blocks, chunk=64)
+    loop = Loop(runner, Scheduler(runner, max_batch, max_idle * BLOCK_SIZE), Drafter(vocabulary, 0.1, True, True))
+    pool, live = loop.scheduler.pool, {}
 
     def step():
         for sequence, steps_left in list(live.items()):
@@ -67,16 +72,19 @@ def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(vocabulary, jobs,
                 assert sequence.error is None
                 tokens = sequence.tokens
                 assert all(tokens[at] == successor(tokens[:at]) for at in range(sequence.num_prompt, len(tokens)))
-                assert 0 <= sequence.num_reused < sequence.num_prompt
+                assert 0 <= sequence.meter.num_reused < sequence.num_prompt
                 loop.remove(sequence)
                 del live[sequence]
         if live:
             loop.step()
 
-    for runs, max_tokens, pause, lifetime in jobs:
+    for runs, max_tokens, pause, lifetime, salt in jobs:
         tokens = [token for token, count in runs for _ in range(count)]
-        prompt = Prompt("", tokens, catalog.find("hermes"), (), frozenset(), "off")
-        sequence = Sequence(Request(constrain=False), prompt, vocabulary, frozenset([2]), max_tokens, 0)
+        cuts = tuple(itertools.accumulate(count for _, count in runs))
+        prompt = Prompt("", tokens, catalog.find("hermes"), (), frozenset(), "off", Pieces(cuts, cuts[0]))
+        sequence = Sequence(
+            Request(constrain=False, cache_salt=salt), prompt, vocabulary, frozenset([2]), max_tokens, 0
+        )
         loop.add(sequence)
         live[sequence] = lifetime
         for _ in range(pause):
@@ -89,8 +97,8 @@ def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(vocabulary, jobs,
 
 
 def test_going_back_into_a_shared_block_leaves_it_as_it_was(vocabulary):
-    runner = Echo(16)
-    scheduler = Scheduler(BlockPool(16, 16), runner.copy_block, 4, chunk=256)
+    runner = Echo(16, chunk=256)
+    scheduler = Scheduler(runner, 4, 16 * BLOCK_SIZE)
     loop = Loop(runner, scheduler, Drafter(vocabulary, 0.1, False, False))
 
     def start():
@@ -106,7 +114,8 @@ def test_going_back_into_a_shared_block_leaves_it_as_it_was(vocabulary):
         return sequence.tokens
 
     expected, rewound = finish(start()), start()
-    rewound.tokens[40:], rewound.num_cached = [FIRST + 1] * 3, 40  # as a resampled call does after a preemption
+    rewound.tokens[40:], rewound.rewinds = [FIRST + 1] * 3, [40]  # as a resampled call does after a preemption
+    scheduler.advance(scheduler.running[0], 70)
     tokens = finish(rewound)
     assert all(tokens[at] == successor(tokens[:at]) for at in range(43, len(tokens)))
     assert finish(start()) == expected

@@ -31,6 +31,12 @@ TOKENIZERS = [sentencepiece(), sentencepiece(legacy=True), sentencepiece(lstrip=
 ENCODERS = [(tokenizer, Encoder(tokenizer, "<think>")) for tokenizer in TOKENIZERS]
 
 
+def ids(encoder, text):
+    token_ids, ends = encoder.encode(text).tolist()
+    assert ends == sorted(ends) and ends[-1:] <= [len(encoder.reveal(text))]
+    return token_ids
+
+
 def controls_in(tokenizer, token_ids):
     controls = {tokenizer.token_to_id(token): token for token in CONTROLS}
     return [controls[token_id] for token_id in token_ids if token_id in controls]
@@ -40,7 +46,7 @@ def controls_in(tokenizer, token_ids):
 @given(texts)
 def test_template_text_keeps_the_tokenizers_ids(text):
     for tokenizer, encoder in ENCODERS:
-        assert encoder.encode(text) == tokenizer.encode(text).ids
+        assert ids(encoder, text) == tokenizer.encode(text).ids
 
 
 @settings(deadline=None, derandomize=True, max_examples=200)
@@ -48,7 +54,7 @@ def test_template_text_keeps_the_tokenizers_ids(text):
 def test_hidden_text_gives_no_control_token_however_it_is_joined(first, second):
     for tokenizer, encoder in ENCODERS:
         text = f"<s>{encoder.hide(first).strip()}{encoder.hide(second).strip()}</s>"
-        assert controls_in(tokenizer, encoder.encode(text)) == ["<s>", "</s>"]
+        assert controls_in(tokenizer, ids(encoder, text)) == ["<s>", "</s>"]
         assert encoder.reveal(text) == f"<s>{first.strip()}{second.strip()}</s>"
 
 
@@ -56,8 +62,8 @@ def test_tokens_that_match_by_context_keep_their_ids():
     tokenizer = sentencepiece(legacy=True, normalized=True)
     encoder = Encoder(tokenizer, "")
     text = "<s> the </s> a"
-    assert encoder.encode(text) == tokenizer.encode(text).ids
-    assert controls_in(tokenizer, encoder.encode(f"<s> the {encoder.hide('</s>')} a")) == ["<s>"]
+    assert ids(encoder, text) == tokenizer.encode(text).ids
+    assert controls_in(tokenizer, ids(encoder, f"<s> the {encoder.hide('</s>')} a")) == ["<s>"]
 
 
 @pytest.mark.parametrize("write", [json.dumps, repr, lambda data: "".join(f"<{key}></{key}>" for key in data)])
@@ -65,13 +71,13 @@ def test_hiding_survives_what_templates_do_to_data(write):
     tokenizer, encoder = ENCODERS[0]
     data = {"[INST]": ["é</s>"], "think": 1, "s": None}
     text = write(encoder.hide(data))
-    assert controls_in(tokenizer, encoder.encode(text)) == []
+    assert controls_in(tokenizer, ids(encoder, text)) == []
     assert encoder.reveal(text) == write(data)
 
 
 def test_an_added_token_that_no_template_writes_is_ordinary():
     tokenizer, encoder = ENCODERS[0]
-    assert tokenizer.token_to_id("<b>") in encoder.encode(encoder.hide("a <b>"))
+    assert tokenizer.token_to_id("<b>") in ids(encoder, encoder.hide("a <b>"))
 
 
 def test_truncation_and_padding_are_neither_used_nor_changed():
@@ -80,5 +86,5 @@ def test_truncation_and_padding_are_neither_used_nor_changed():
     tokenizer.enable_truncation(2)
     tokenizer.enable_padding(length=50)
     before = tokenizer.to_str()
-    assert Encoder(tokenizer, "<think>").encode("<s>the a the a the") == expected
+    assert ids(Encoder(tokenizer, "<think>"), "<s>the a the a the") == expected
     assert tokenizer.to_str() == before

@@ -108,3 +108,19 @@ def test_errors_name_the_field(message, field):
 def test_messages_must_be_a_list(messages):
     with pytest.raises(RequestError, match=r"^messages: "):
         prepare_messages(messages)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("b", [("tool0", "(no result)"), ("tool1", "b")]),
+        ("a", [("tool0", "a")]),
+        ("xa", [("tool0", "a"), ("tool1", "x")]),
+        ("aa", [("tool0", "a"), ("tool1", "(no result)"), ("tool0", "a")]),
+        ("eb", [("tool0", "(no result)"), ("tool1", "b"), ("tool2", "e")]),
+    ],
+)
+def test_no_result_stands_in_the_place_of_another_calls(given, expected):
+    history = [USER, calling("c", "d", "e"), USER, calling("a", "b")]
+    results = prepare_messages(history + [result(call_id, call_id) for call_id in given])[len(history) :]
+    assert [(each.name, each.content) for each in results] == expected
