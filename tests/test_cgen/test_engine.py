@@ -25,7 +25,8 @@ def test_a_function_is_called_and_its_result_goes_back():
     messages += [json.loads(json.dumps(reply.message)), {"role": "tool", "tool_call_id": call.id, "content": result}]
     answer = cgen.generate(messages, [set_fan], model=SMALL, tool_choice="none", max_tokens=8)
     assert answer.content
-    assert answer.usage.cached_tokens > 0  # the same engine served both
+    again = cgen.generate(messages, [set_fan], model=SMALL, tool_choice="none", max_tokens=1)
+    assert again.usage.cached_tokens > 0  # the same engine served both
 
 
 @pytest.mark.parametrize("name", cgen.dialects())

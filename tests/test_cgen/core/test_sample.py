@@ -1,5 +1,4 @@
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,17 +6,14 @@ import torch
 import transformers
 
 from cgen.core.request import Request
-from cgen.core.sample import Outcome, sample
+from cgen.core.sample import Draw, Outcome, sample
 
 LOGITS = np.array([2.0, 1.7, -np.inf, 1.0, 0.3, -0.5, 0.1, -3.0], np.float32)
 
 
 def draw(seed, tokens=(), num_prompt=0, **options):
-    sequence = SimpleNamespace(
-        request=Request.parse(options, {}), seed=seed, tokens=list(tokens), num_prompt=num_prompt
-    )
-    vars(sequence).update(picks=[], attempt=0, num_resamples=0)
-    return sample(Outcome(LOGITS), sequence).token
+    request = Request.parse(options, {})
+    return sample(Outcome(LOGITS), Draw.of(request, 0, (seed % 2**64, 0, 0)), request, list(tokens), num_prompt).token
 
 
 @pytest.mark.parametrize(

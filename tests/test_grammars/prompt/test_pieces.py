@@ -27,7 +27,7 @@ def test_each_message_is_one_piece(name, system, llama3_tokenizer):
     for text in [*texts, "It is. Really."]:
         assert any(text in piece for piece in pieces)
     assert any(piece.startswith(texts[1][:8]) or piece[1:].startswith(texts[1][:8]) for piece in pieces)
-    assert system not in llama3_tokenizer.decode(prompt.token_ids[: prompt.pieces.num_public])
+    assert "Be brief" not in llama3_tokenizer.decode(prompt.token_ids[: prompt.pieces.num_public])
     assert "a" in llama3_tokenizer.decode(prompt.token_ids[prompt.pieces.num_opening])
 
 
