@@ -54,7 +54,7 @@ def main() -> None:
         best = measure(schemes, torch.randn(num_rows, options.inputs), options.repeats)
         cells = {name: f"{each * 1e3:.3f} ms, {size / each / 1e9:.1f} GB/s" for name, each in best.items()}
         rows.append({"Rows": str(num_rows)} | cells)
-    title = f"{options.channels} x {options.inputs} weights on {cpu.NAME}, threads: {options.threads}"
+    title = f"{options.channels} x {options.inputs} weights on {cpu.INSTRUCTIONS}, threads: {options.threads}"
     print(tables.table(title, rows), end="")
 
 

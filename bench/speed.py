@@ -22,7 +22,6 @@ from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.fp8 import stored_scheme
 from cgen.model import memory
 from cgen.quantize import quantize
-from cgen_kernels.types import BLOCK_SIZE
 
 PARTS = ("decode", "prompt", "drafts", "start")
 PROSE = (
@@ -56,7 +55,7 @@ def chat(question: str) -> Task:
 
 
 def kv_bytes(checkpoint: Checkpoint, num_tokens: float) -> float:
-    return memory.block_bytes(checkpoint, is_fp8=True) / BLOCK_SIZE * num_tokens
+    return memory.token_bytes(memory.cache_shapes(checkpoint.config), memory.cache_dtype(checkpoint, True)) * num_tokens
 
 
 def bytes_per_pass(checkpoint: Checkpoint, context: float) -> float:

@@ -24,6 +24,7 @@ from cgen_grammars import (
     catalog,
     stop_ids,
 )
+from cgen_kernels.types import unpack_masks
 
 OPTIONS = ("tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "chat_template_kwargs")
 
@@ -129,7 +130,7 @@ class Processor(LogitsProcessor):
         for row, tokens, mask in zip(self._rows, outputs, masks, strict=True):
             row.move_to(tokens)
             row.fill_mask(mask)
-        banned = np.unpackbits(~masks.view(np.uint8), axis=1, count=vocabulary.size, bitorder="little").view(bool)
+        banned = unpack_masks(~masks, vocabulary.size)
         return scores.masked_fill(torch.from_numpy(banned).to(scores.device), -torch.inf)
 
     def reset(self) -> None:

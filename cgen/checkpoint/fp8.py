@@ -5,7 +5,7 @@ read: they use the names of the program that wrote them, which multimodal and re
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ _FP8_NUMBERS: dict[str, tuple[Any, ...]] = {
     "scale_dtype": (*map(str, FLOATS), None),
 }
 _ROWS_AT_ONCE = 128  # few enough that the fp32 copy stays in the cache
+Spread = Callable[..., Iterator[Any]]  # `map`, or that of a pool of threads
 
 
 class Kind(NamedTuple):
@@ -51,15 +52,16 @@ class Kind(NamedTuple):
         return scale.float().flatten().expand(num_channels).contiguous()
 
 
-def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_weight(weight: Tensor, spread: Spread = map) -> tuple[Tensor, Tensor]:
     """[channels, inputs] to FP8 codes and scales [channels, 1]. Checkpoints store a scale in the weight's own type."""
     codes, scales = torch.empty_like(weight, dtype=FP8), weight.new_empty(len(weight), 1)
-    for rows, row_codes, row_scales in zip(
-        *(each.split(_ROWS_AT_ONCE) for each in (weight, codes, scales)), strict=True
-    ):
+
+    def fill(rows: Tensor, row_codes: Tensor, row_scales: Tensor) -> None:
         wide = rows.to(torch.float32, copy=True)
         row_scales.copy_((wide.abs().amax(dim=1, keepdim=True) / FP8_MAX).clamp(min=torch.finfo(weight.dtype).tiny))
         row_codes.copy_(wide.div_(row_scales.float()).clamp_(-FP8_MAX, FP8_MAX))
+
+    list(spread(fill, *(each.split(_ROWS_AT_ONCE) for each in (weight, codes, scales))))
     return codes, scales
 
 

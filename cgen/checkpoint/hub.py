@@ -16,6 +16,7 @@ from cgen.errors import ModelError
 
 log = logging.getLogger(__name__)
 
+PATIENCE = 5  # seconds that a cached model waits for news of a later commit
 TEMPLATES = ["*.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
 SMALL_FILES = ["*.json", "*.txt", "*.model", "LICENSE*", "NOTICE*", *TEMPLATES]
 # A cache that another program filled may lack files like the licence, and be offline or read-only.
@@ -26,12 +27,12 @@ OFFLINE = "not whole in the cache, and the hub is switched off; unset HF_HUB_OFF
 
 def find(model: str, revision: str | None) -> Path:
     """The folder with a model's small files: up to date if the hub answers in time, and else as it is cached."""
-    patience, cached = constants.HF_HUB_ETAG_TIMEOUT, None
+    cached = None
     with contextlib.suppress(ModelError):
         cached = download(model, revision, NEEDED_FILES, local_files_only=True)
     if not (cached and (cached / "config.json").is_file()):
         with _explaining(model, revision):  # a download would wait for this answer without end
-            huggingface_hub.HfApi().repo_info(model, revision=revision, timeout=patience)
+            huggingface_hub.HfApi().repo_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return download(model, revision, SMALL_FILES)
 
     def refresh() -> None:
@@ -43,9 +44,9 @@ def find(model: str, revision: str | None) -> Path:
     answers: queue.SimpleQueue[Path] = queue.SimpleQueue()
     threading.Thread(target=refresh, daemon=True).start()  # an executor's thread would hold up the program's exit
     try:
-        return answers.get(timeout=patience)
+        return answers.get(timeout=PATIENCE)
     except queue.Empty:
-        log.warning("The hub has not answered in %s s; using the cached %s.", patience, model)
+        log.warning("The hub has not answered in %s s; using the cached %s.", PATIENCE, model)
         return cached
 
 

@@ -1,14 +1,14 @@
 """A checkpoint's tensors as the kernels take them."""
 
 from collections.abc import Iterable, Sequence
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from cgen.checkpoint.files import Checkpoint
-from cgen.checkpoint.fp8 import FLOATS, HEAD, Kind, quantize_weight, stored_scheme
+from cgen.checkpoint.fp8 import FLOATS, HEAD, Kind, Spread, quantize_weight, stored_scheme
 from cgen.errors import ModelError
+from cgen_kernels.backend import Backend
 from cgen_kernels.types import FP8, Matrix, Norm
 
 # What writers call the scales of a layer, and of a 3-D stack of experts. Every one of them multiplies.
@@ -22,8 +22,10 @@ _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")  # for an FP8 
 class Weights:
     """Reads one layer at a time, so that no more than that is ever held in another form."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: ModuleType, device: torch.device, quantize: bool) -> None:
-        self.checkpoint, self.kernels, self.device = checkpoint, kernels, device
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Backend, device: torch.device, quantize: bool, spread: Spread = map
+    ) -> None:
+        self.checkpoint, self.kernels, self.device, self.spread = checkpoint, kernels, device, spread
         self._kinds = stored_scheme(checkpoint) or ()
         self._quantize = quantize and not self._kinds
         self._unread = {name for name in checkpoint.tensors if not (self._kinds and name.endswith(_CACHE_SCALES))}
@@ -109,7 +111,7 @@ class Weights:
         if weight.dtype in FLOATS and scale is None and input_scale is None:
             if not (quantize and self._quantize):
                 return weight, None
-            codes, scale = quantize_weight(weight)
+            codes, scale = quantize_weight(weight, self.spread)
             return codes, scale.flatten().float()
         if weight.dtype != FP8 or not self._kinds:
             implied = FP8 if self._kinds else FLOATS[0]

@@ -1,32 +1,56 @@
-"""How the free memory is shared between the weights and the KV cache."""
+"""Which device a model goes to, and how its free memory is shared between the weights and the KV cache."""
+
+import logging
 
 import torch
 
 from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint.fp8 import stored_scheme
 from cgen.core.blocks import num_blocks_for
 from cgen.core.limits import Limits
 from cgen.errors import ModelError
 from cgen.model import memory
+from cgen.model.fused.decoder import misfit
+from cgen_kernels import backend
+from cgen_kernels.types import BLOCK_SIZE
+
+log = logging.getLogger(__name__)
 
 CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}  # of the memory that the weights leave free
 WORKING_BYTES = {"cpu": 0, "cuda": 2**30}  # kept from the cache, for the self-check, the graphs and a prompt's rows
+
+
+class DeviceError(ModelError):
+    """The model might load on another device."""
 
 
 class Budget:
     """Made before the weights are fetched, so that a model too large is refused early."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, is_fp8: bool, limits: Limits) -> None:
-        self.is_fp8, self.limits = is_fp8, limits
+        try:
+            self.kernels = backend.for_device(device)
+        except backend.UnavailableError as error:
+            raise DeviceError(f"cannot run on {device}: {error}") from error
+        self.device, self.limits, self._checkpoint = device, limits, checkpoint
         self.max_context = limits.context_within(checkpoint.max_context)
         self.cache_dtype = memory.cache_dtype(checkpoint, is_fp8)
-        self._name, self._device = checkpoint.name, device
-        self._weights = memory.weight_bytes(checkpoint, is_fp8)
-        self._free = max(0, memory.free_bytes(device) - WORKING_BYTES[device.type])
-        self.cache_bytes = limits.kv_memory or int((self._free - self._weights) * CACHE_SHARE[device.type])
-        self._require(0)
+        self.weight_bytes = memory.weight_bytes(checkpoint, is_fp8)
+        self.free_bytes = max(0, memory.free_bytes(device) - WORKING_BYTES[device.type])
+        self.cache_bytes = limits.kv_memory or int((self.free_bytes - self.weight_bytes) * CACHE_SHARE[device.type])
 
-    def count_blocks(self, block_bytes: int, reserved: int = 0) -> int:
+    def require_room(self) -> None:
+        """For the weights, and for the cache where the config alone describes it."""
+        self._require(0)
+        if not misfit(self._checkpoint):
+            self.count_fused_blocks()
+
+    def count_fused_blocks(self) -> int:
+        return self.count_blocks(memory.token_bytes(memory.cache_shapes(self._checkpoint.config), self.cache_dtype))
+
+    def count_blocks(self, token_bytes: int, reserved: int = 0) -> int:
         """The blocks to make, beside `reserved` bytes of other state."""
+        block_bytes = BLOCK_SIZE * token_bytes
         limits, least = self.limits, block_bytes + reserved
         if limits.kv_memory and limits.kv_memory < least:
             raise ModelError(
@@ -38,10 +62,31 @@ class Budget:
         return count
 
     def _require(self, cache_bytes: int) -> None:
-        if self._weights + cache_bytes > self._free:
-            weights, cache, free = map(memory.describe_bytes, (self._weights, cache_bytes, self._free))
-            raise ModelError(
-                f"{self._name}: too little memory on {self._device}: the weights take {weights}"
+        if self.weight_bytes + cache_bytes > self.free_bytes:
+            weights, cache, free = map(memory.describe_bytes, (self.weight_bytes, cache_bytes, self.free_bytes))
+            raise DeviceError(
+                f"{self._checkpoint.name}: too little memory on {self.device}: the weights take {weights}"
                 f"{f' and the KV cache {cache}' * bool(cache_bytes)}, and {free} is free; "
                 "free some, lower kv_memory or use a smaller model"
             )
+
+
+def place(checkpoint: Checkpoint, device_name: str, quantize: bool, limits: Limits) -> Budget:
+    """The device "auto" is the GPU if the model can run there, and else the CPU."""
+    is_fp8 = quantize or stored_scheme(checkpoint) is not None
+    if device_name == "auto" and torch.cuda.is_available():
+        try:
+            budget = Budget(checkpoint, _find_device("cuda"), is_fp8, limits)
+            budget.require_room()
+            return budget
+        except DeviceError as error:
+            log.warning("Using the CPU: %s", error)
+    return Budget(checkpoint, _find_device("cpu" if device_name == "auto" else str(device_name)), is_fp8, limits)
+
+
+def _find_device(name: str) -> torch.device:
+    devices = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if name not in devices:
+        raise ModelError(f"device: {name!r} is not available here; use one of auto, {', '.join(devices)}")
+    # Other threads have their own current card, so name it.
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)

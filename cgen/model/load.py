@@ -1,83 +1,59 @@
 """A checkpoint on a device, with its KV cache, compiled and ready."""
 
+import errno
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cgen.checkpoint.files import Checkpoint
-from cgen.checkpoint.fp8 import stored_scheme
 from cgen.checkpoint.weights import Weights
 from cgen.core.batch import Batch
 from cgen.core.limits import Limits
 from cgen.errors import ModelError
-from cgen.model import memory
-from cgen.model.budget import Budget
-from cgen.model.fused.decoder import Decoder, head_dim, misfit, read_decoder, stored_misfit
+from cgen.model.budget import Budget, place
+from cgen.model.fused.decoder import Decoder, head_dim, read_decoder
 from cgen.model.fused.runner import FusedRunner
-from cgen.model.runner import FUSED, Path, Route, Runner, compiling, require_self_check
-from cgen_kernels import ops
+from cgen.model.runner import FUSED, Path, Route, Runner, compiling, require_self_check, use_torch_threads
+from cgen.model.select.predict import foresee
+from cgen_kernels.backend import GpuBackend, is_gpu
 from cgen_kernels.types import BLOCK_SIZE, num_mask_words
-
-
-def find_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    devices = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-    if str(name) not in devices:
-        raise ModelError(f"device: {name!r} is not available here; use one of auto, {', '.join(devices)}")
-    # Other threads have their own current card, so name it.
-    return torch.device("cuda", torch.cuda.current_device()) if str(name) == "cuda" else torch.device(name)
-
-
-def find_kernels(device: torch.device) -> ModuleType:
-    try:
-        kernels = ops.backend(device)
-    except RuntimeError as error:
-        if "cannot cache function" not in str(error):  # numba has no type for this
-            raise
-        raise ModelError("no place for the compiled kernels; set NUMBA_CACHE_DIR to a writable folder") from error
-    if hasattr(kernels, "refusal") and (refusal := kernels.refusal(device)):
-        raise ModelError(f"device: {refusal}")
-    return kernels
 
 
 def load_runner(
     checkpoint: Checkpoint, device_name: str, quantize: bool, limits: Limits, fastest: Path = "fused"
 ) -> Runner:
     """A runner on the first path, from `fastest` on, that is right for the model."""
-    device = find_device(device_name)
-    budget = Budget(checkpoint, device, quantize or stored_scheme(checkpoint) is not None, limits)
-    kernels = find_kernels(device)
-    try:
-        reason = misfit(checkpoint) if fastest == "fused" else "the fused path was not asked for"
-        num_blocks = 0 if reason else budget.count_blocks(memory.block_bytes(checkpoint, budget.is_fp8))
-        weights = Weights(checkpoint, kernels, device, quantize)
-        reason = reason or stored_misfit(weights)
-        route = Route("stock" if fastest == "stock" else "packed", reason) if reason else FUSED
-        # A thread keeps its OpenMP team until it ends, and a second team makes the loop's sleep between kernels.
-        with ThreadPoolExecutor(1) as thread:
-            try:
-                return thread.submit(_build, weights, budget, route, num_blocks).result()
-            finally:
-                weights.close()  # so that Ctrl-C need not wait for the rest
-    except (MemoryError, OSError, torch.OutOfMemoryError) as error:
-        raise ModelError(
-            f"{checkpoint.name}: out of memory on {device} ({error}); free some, or lower kv_memory"
-        ) from error
+    budget = place(checkpoint, device_name, quantize, limits)
+    budget.require_room()
+    # One thread builds, and the others quantize for it: torch's own would wait for each other after every operation.
+    # They all end, since a thread keeps its OpenMP team until then, and a second team makes the loop's sleep.
+    with ThreadPoolExecutor(1 + limits.num_threads, initializer=use_torch_threads, initargs=(1,)) as threads:
+        spread = threads.map if budget.device.type == "cpu" else map
+        weights = Weights(checkpoint, budget.kernels, budget.device, quantize, spread)
+        route = foresee(checkpoint, budget.max_context, fastest, weights)
+        try:
+            return threads.submit(_build, weights, budget, route).result()
+        except (MemoryError, OSError, torch.OutOfMemoryError) as error:
+            if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+                raise ModelError(f"{checkpoint.name}: cannot load: {error}") from error
+            raise ModelError(
+                f"{checkpoint.name}: out of memory on {budget.device} ({error}); free some, or lower kv_memory"
+            ) from error
+        finally:
+            weights.close()  # so that Ctrl-C need not wait for the rest
 
 
-def _build(weights: Weights, budget: Budget, route: Route, num_blocks: int) -> Runner:
-    """`num_blocks` is for the fused path, whose cache the config alone describes."""
+def _build(weights: Weights, budget: Budget, route: Route) -> Runner:
     runner: Runner
+    weights.kernels.use_threads(budget.limits.num_threads)
     if route == FUSED:
         decoder, config, kernels = read_decoder(weights), weights.checkpoint.config, weights.kernels
         shape = config.num_hidden_layers, config.num_key_value_heads, head_dim(config)
-        cache = kernels.new_cache(num_blocks, *shape, budget.cache_dtype, weights.device)
-        if hasattr(kernels, "sample"):
+        cache = kernels.new_cache(budget.count_fused_blocks(), *shape, budget.cache_dtype, weights.device)
+        if is_gpu(kernels):
             return padded_runner(decoder, kernels, cache, budget.limits.max_batch, budget.max_context)
         runner = FusedRunner(decoder, kernels, cache)
     else:
@@ -90,12 +66,16 @@ def _build(weights: Weights, budget: Budget, route: Route, num_blocks: int) -> R
 
 
 def padded_runner(
-    decoder: Decoder, kernels: ModuleType, cache: Tensor, max_batch: int, max_context: int
+    decoder: Decoder, kernels: GpuBackend, cache: Tensor, max_batch: int, max_context: int
 ) -> FusedRunner:
     """A runner on the Triton kernels, once they have agreed with the reference on the first layer and the head."""
     from cgen.model.fused.graphs import PaddedRunner  # it imports triton, which only Linux has
 
-    require_self_check(kernels, decoder.sublayers[:2], decoder.norm, decoder.head, cache)
+    first = decoder.sublayers[:2]
+    linears = [matrix for each in first for matrix in (each.expand, each.project)]
+    require_self_check(
+        kernels, linears, [each.attention for each in first if each.attention], decoder.head, cache.dtype
+    )
     return PaddedRunner(decoder, kernels, cache, max_batch, max_context)
 
 

@@ -1,15 +1,16 @@
 """How much memory a model needs, and how much there is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from cgen.checkpoint.files import Checkpoint
 from cgen.model.fused.decoder import MODEL_TYPES, head_dim
-from cgen_kernels.types import BLOCK_SIZE
 
+STATE_LAYERS = ("linear_attention", "mamba", "conv", "mlp", "moe")  # these keep no keys
 PROCESS = Path("/proc/self")
 # For each version of cgroups: the file of the limit, the file of the use, and how memory.stat marks a whole subtree.
 _CGROUP_FILES = {
@@ -82,10 +83,23 @@ def cache_dtype(checkpoint: Checkpoint, is_fp8: bool) -> torch.dtype:
     return torch.bfloat16 if is_fp8 else own_dtype(checkpoint)
 
 
-def block_bytes(checkpoint: Checkpoint, is_fp8: bool) -> int:
-    config = checkpoint.config
-    numbers = config.num_hidden_layers * 2 * config.num_key_value_heads * head_dim(config) * BLOCK_SIZE
-    return int(numbers * cache_dtype(checkpoint, is_fp8).itemsize)
+def token_bytes(shapes: Iterable[tuple[int, int]], dtype: torch.dtype) -> int:
+    """The keys and values of one token, from each layer's number of KV heads and their width."""
+    return sum(2 * num_heads * width for num_heads, width in shapes) * dtype.itemsize
+
+
+def cache_shapes(config: Any) -> list[tuple[int, int]]:
+    """For `token_bytes`, as far as the usual settings tell. They are exact for the fused path; the others measure."""
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    layers = getattr(config, "per_layer_config", None) or [config] * len(kinds)
+    return [
+        (
+            getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads,
+            getattr(layer, "qk_head_dim", None) or head_dim(layer),
+        )
+        for layer, kind in zip(layers, kinds, strict=False)
+        if kind not in STATE_LAYERS and hasattr(layer, "num_attention_heads")
+    ]
 
 
 def describe_bytes(count: float) -> str:

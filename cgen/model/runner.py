@@ -1,8 +1,9 @@
 """What the engine needs of a runner, and what runners share."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
-from types import ModuleType
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -14,9 +15,11 @@ from cgen.core.batch import Batch
 from cgen.core.cached_text import CachedText
 from cgen.core.sample import Draw, Outcome
 from cgen.errors import ModelError
-from cgen_kernels.types import Matrix, Norm, Sublayer
+from cgen_kernels.backend import Backend, GpuBackend
+from cgen_kernels.types import Attention, Matrix
 
 COMPILING = "Compiling the kernels (slow only the first time)"
+_SETTING_THREADS = threading.Lock()
 Path = Literal["fused", "packed", "stock"]
 
 
@@ -73,10 +76,27 @@ def copy_block(cache: Tensor, source: int, target: int) -> None:
     blocks[target] = blocks[source]
 
 
-def require_self_check(kernels: ModuleType, sublayers: list[Sublayer], norm: Norm, head: Matrix, cache: Tensor) -> None:
-    if fault := kernels.self_check(sublayers, norm, head, cache):
+def use_threads(kernels: Backend, count: int) -> None:
+    """Give the calling thread's work `count` threads: the kernels' own if they have any, and else torch's."""
+    kernels.use_threads(count)
+    use_torch_threads(1 if kernels.HAS_THREADS else count)
+
+
+def use_torch_threads(count: int) -> None:
+    """For the calling thread alone."""
+    with _SETTING_THREADS, ThreadPoolExecutor(1) as other:
+        default = other.submit(torch.get_num_threads).result()
+        torch.get_num_threads()  # a thread's first use of torch would set its number anew
+        torch.set_num_threads(count)
+        other.submit(torch.set_num_threads, default).result()  # that also set the number for new threads
+
+
+def require_self_check(
+    kernels: GpuBackend, linears: list[Matrix], attentions: list[Attention], head: Matrix, cache_dtype: torch.dtype
+) -> None:
+    if fault := kernels.self_check(linears, attentions, head, cache_dtype):
         raise ModelError(
-            f"the GPU kernels failed their self-check on {cache.device}: {fault}; unless the weights are damaged, "
+            f"the GPU kernels failed their self-check on {head.data.device}: {fault}; unless the weights are damaged, "
             'try another version of torch and triton, or use device="cpu"'
         )
 

@@ -3,10 +3,28 @@
 Activations between operations are fp32 on every backend.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, GROUP_SIZE, MIN_SCALE, Attention, Matrix, Norm, Rows
+from cgen_kernels.types import (
+    BLOCK_SIZE,
+    FP8,
+    FP8_MAX,
+    GROUP_SIZE,
+    MIN_SCALE,
+    Attention,
+    Format,
+    Matrix,
+    Norm,
+    Rows,
+    Stack,
+    Sublayer,
+    unpack_masks,
+)
+
+NAME, IS_GPU, HAS_THREADS = "plain torch (slow)", False, False
 
 
 def quantize(x: Tensor, fixed_scale: float | None = None) -> tuple[Tensor, Tensor]:
@@ -38,7 +56,8 @@ def pack(
     A gated matrix holds the gate's channels and then as many that the gate multiplies.
     """
     num_channels, num_inputs = weight.shape
-    return Matrix(weight.contiguous(), scale, bias, num_inputs, num_channels // (1 + gated), gated, input_scale)
+    sizes = num_inputs, num_channels // (1 + gated)
+    return Matrix(Format.of(weight, scale), weight.contiguous(), scale, bias, *sizes, gated, input_scale)
 
 
 def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
@@ -47,9 +66,10 @@ def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Ten
     The input, fp32 [rows, inputs], is first rounded to the matrix's own type; for FP8, with scales as `pack` says.
     """
     x = rms_norm(x, norm)
-    if matrix.scale is None:
+    if matrix.format is Format.FLOAT:
         y = x.to(matrix.data.dtype).float() @ matrix.data.float().T
     else:
+        assert matrix.scale is not None
         width = GROUP_SIZE if matrix.has_groups else matrix.num_inputs
         groups = x.split(width, dim=1), matrix.data.split(width, dim=1), matrix.scale.view(len(matrix.data), -1).T
         y = x.new_zeros(len(x), len(matrix.data))
@@ -64,7 +84,7 @@ def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Ten
     return y if residual is None else y + residual
 
 
-def head(x: Tensor, matrix: Matrix, norm: Norm, masks: Tensor | None = None) -> Tensor:
+def head(x: Tensor, matrix: Matrix, norm: Norm | None, masks: Tensor | None = None) -> Tensor:
     """Logits, fp32 [rows, vocabulary], with -inf for each token whose bit is clear in `masks`.
 
     `masks` is int32 [rows, ceil(vocabulary / 32)]; token t is bit `t % 32` of word `t // 32`.
@@ -72,8 +92,8 @@ def head(x: Tensor, matrix: Matrix, norm: Norm, masks: Tensor | None = None) -> 
     logits = linear(x, matrix, norm=norm)
     if masks is None:
         return logits
-    tokens = torch.arange(matrix.num_outputs, device=x.device)
-    return logits.masked_fill((masks[:, tokens // 32] >> (tokens % 32)) & 1 == 0, -torch.inf)
+    is_allowed = torch.from_numpy(unpack_masks(masks.cpu().numpy(), matrix.num_outputs))
+    return logits.where(is_allowed.to(x.device), -torch.inf)
 
 
 def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
@@ -118,6 +138,15 @@ def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tens
         )
         results.append(result.transpose(0, 1).flatten(1))
     return torch.cat(results)
+
+
+def fuse(sublayers: Sequence[Sublayer]) -> Stack | None:
+    """One call for all of `sublayers`, or None if the backend has none."""
+    return None
+
+
+def use_threads(count: int) -> None:
+    """Set the number of the backend's own threads, if it has any, for the calling thread's operations."""
 
 
 def _rotate(x: Tensor, rows: Rows) -> Tensor:

@@ -1,8 +1,10 @@
 """The values that every backend takes."""
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,10 +20,30 @@ def num_mask_words(num_tokens: int) -> int:
     return -(-num_tokens // 32)
 
 
+def unpack_masks(masks: np.ndarray, num_tokens: int) -> np.ndarray:
+    """int32 [rows, words] to bool [rows, tokens], which is true for the allowed ones."""
+    return np.unpackbits(masks.view(np.uint8), axis=1, count=num_tokens, bitorder="little").view(bool)
+
+
+class Format(enum.IntEnum):
+    """What a matrix's numbers are, and so how the rows that meet them are rounded."""
+
+    FLOAT = 0  # bf16, fp16 or fp32, without scales
+    FP8 = 1  # a scale for each channel, and one for each row
+    FP8_GROUPS = 2  # a scale for every GROUP_SIZE inputs of a channel, and of a row
+
+    @classmethod
+    def of(cls, weight: Tensor, scale: Tensor | None) -> "Format":
+        """From the arguments of `pack`."""
+        assert (weight.dtype == FP8) == (scale is not None)
+        return cls.FLOAT if scale is None else cls.FP8 if scale.ndim == 1 else cls.FP8_GROUPS
+
+
 @dataclass(frozen=True)
 class Matrix:
     """The weights of a linear layer, laid out by one backend's `pack` for that backend alone."""
 
+    format: Format
     data: Tensor
     scale: Tensor | None  # fp32, for each channel or each of its groups of inputs; None unless the weights are FP8
     bias: Tensor | None  # fp32
@@ -31,8 +53,12 @@ class Matrix:
     input_scale: float | None = None  # of every row, where the checkpoint fixes it
 
     @property
+    def is_fp8(self) -> bool:
+        return self.format in (Format.FP8, Format.FP8_GROUPS)
+
+    @property
     def has_groups(self) -> bool:
-        return self.scale is not None and self.scale.ndim > 1
+        return self.format is Format.FP8_GROUPS
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import importlib
 import itertools
 import os
 import platform
@@ -5,6 +6,7 @@ import subprocess
 import sys
 import weakref
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import llvmlite.binding as llvm
 import numba
@@ -12,7 +14,8 @@ import numpy as np
 import pytest
 import torch
 
-from cgen_kernels import cpu, ops, reference
+from cgen_kernels import backend, cpu, reference
+from cgen_kernels.cpu import target, team
 from cgen_kernels.cpu.tile import multiply_panel
 from cgen_kernels.types import BLOCK_SIZE, FP8, GROUP_SIZE, Attention, Norm, Rows, Sublayer
 
@@ -165,16 +168,90 @@ def test_a_fused_stack_equals_its_separate_operations_on_any_number_of_threads()
         return Sublayer(Norm(torch.randn(320), 1e-5), expand, attention, both(320, 128, next(kinds))[0])
 
     sublayers = [sublayer(attention) for layer in range(2) for attention in (Attention(layer, 4, 2, 32), None)]
-    assert cpu.can_fuse(sublayers)
+    assert cpu.fuse(sublayers)
     x, angles = torch.randn(40, 320), torch.randn(40, 16)
     places = torch.arange(40).int(), torch.tensor([0, 40]).int(), torch.tensor([[1, 0]]).int()
     rows, results = Rows(*places, angles.cos(), angles.sin(), 40), []
-    for kernels, num_threads in [(SimpleNamespace(linear=cpu.linear, attend=cpu.attend), 1), (cpu, 1), (cpu, 64)]:
+    for kernels, num_threads in [(SimpleNamespace(**vars(cpu) | {"fuse": reference.fuse}), 1), (cpu, 1), (cpu, 64)]:
         cpu.use_threads(num_threads)
         cache = cpu.new_cache(2, 2, 2, 32, torch.bfloat16, x.device)
-        results.append(ops.stack(kernels, sublayers)(x.clone(), rows, cache))
+        results.append(backend.stack(kernels, sublayers)(x.clone(), rows, cache))
     assert torch.equal(results[0], results[1])
     assert torch.equal(results[0], results[2])
+
+
+def test_a_team_rests_while_its_waits_cost_more_than_it_saves(monkeypatch):
+    now, sizes = [1.0], []
+
+    def product(num_threads, progress, work, wait):
+        sizes.append((num_threads, numba.get_num_threads()))
+        progress[-3:] = work + wait, 0, work
+        now[0] += (work + wait) / 1e6
+
+    product.overloads = {}
+    monkeypatch.setattr(team, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+    monkeypatch.setattr(numba, "set_num_threads", lambda count: setattr(product, "count", count))
+    monkeypatch.setattr(numba, "get_num_threads", lambda: product.count)
+    monkeypatch.setattr(team, "_team", team._Team())
+    cpu.use_threads(2)
+    for wait in [5] * 500 + [20_000] + [5] * 500:  # microseconds; one hiccup is no reason
+        team.launch(product, 1, 100, wait)
+    assert set(sizes) == {(2, 2)}
+    for _ in range(30):
+        team.launch(product, 1, 100, 3000)
+    assert sizes[-1] == (1, 1)
+    now[0] += 1
+    team.launch(product, 1, 100, 5)
+    assert sizes[-1] == (2, 2)
+
+
+def test_kernels_time_their_work_within_their_region(monkeypatch):
+    shares = []
+    monkeypatch.setattr(team._Team, "account", lambda self, seconds, share: shares.append(share))
+    for _ in range(2):  # a launch that compiles is not counted
+        shares.clear()
+        cpu.use_threads(2)
+        cpu.linear(torch.ones(1, 32), cpu.pack(torch.ones(64, 32)))
+    assert len(shares) == 2 * (team._team.size > 1) and all(0 <= share <= 1 for share in shares)
+
+
+@pytest.fixture
+def new_kernel(tmp_path, monkeypatch):
+    """Gives a small kernel as a new process would see it, with its compiled code in `tmp_path`."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    (tmp_path / "small.py").write_text("import numba\ndef double(x):\n for i in numba.prange(1):\n  x[i] *= 2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "small", raising=False)
+    return lambda: target.kernel(importlib.import_module("small").double)
+
+
+@pytest.mark.parametrize("ending", ["nbi", "nbc"])
+def test_a_truncated_cache_file_is_rebuilt(new_kernel, tmp_path, ending):
+    x = np.ones(1)
+    new_kernel()(x)
+    (file,) = tmp_path.rglob(f"*.{ending}")
+    file.write_bytes(file.read_bytes()[:40])
+    kernels = new_kernel(), new_kernel()
+    for kernel in kernels:
+        kernel(x)
+    assert x[0] == 8 and [len(kernel.stats.cache_hits) for kernel in kernels] == [0, 1]
+
+
+def test_a_change_to_any_source_makes_the_cache_stale(new_kernel, monkeypatch):
+    new_kernel()(np.ones(1))
+    monkeypatch.setattr(target, "_STAMP", "changed")
+    (kernel := new_kernel())(np.ones(1))
+    assert kernel.stats.cache_misses and not kernel.stats.cache_hits
+
+
+def test_a_home_with_no_place_for_the_compiled_kernels_says_what_to_set(monkeypatch):
+    monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", Mock(side_effect=PermissionError))
+    monkeypatch.delattr("cgen_kernels.cpu")
+    for name in ("cgen_kernels.cpu", "cgen_kernels.cpu.attention"):
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(backend.UnavailableError, match="NUMBA_CACHE_DIR"):
+        backend.for_device(torch.device("cpu"))
 
 
 def test_a_second_process_finds_the_compiled_code_on_disk():
@@ -189,7 +266,7 @@ assert stats.cache_hits and not stats.cache_misses
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
-@pytest.mark.skipif(cpu.NAME != "AVX2", reason="runs within the next test")
+@pytest.mark.skipif(cpu.INSTRUCTIONS != "AVX2", reason="runs within the next test")
 @pytest.mark.parametrize(
     ("triple", "instructions"), [("aarch64-linux-gnu", ("fcvtl", "fmla")), ("x86_64-linux-gnu", ("vcvtph2ps", "ymm"))]
 )
@@ -209,10 +286,12 @@ def test_the_generic_tile_compiles_to_vector_instructions(triple, instructions):
     assert all(instruction in assembly for instruction in instructions)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64" or cpu.NAME == "AVX2", reason="this run is on the generic path")
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or cpu.INSTRUCTIONS == "AVX2", reason="this run is on the generic path"
+)
 def test_the_generic_path_passes_when_compiled_for_avx2():
-    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    flags = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     command = [sys.executable, "-m", "pytest", "-rs", "-p", "no:cacheprovider", __file__]
-    result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
+    result = subprocess.run(command, env=os.environ | flags, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
     assert "this run is on the generic path" in result.stdout

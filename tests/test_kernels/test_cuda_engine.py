@@ -1,6 +1,7 @@
 """The whole loop on the Triton kernels and the padded step: on the GPU if there is one, or else in the interpreter."""
 
 import json
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
@@ -27,9 +28,9 @@ from cgen.model.fused.graphs import PaddedRunner
 from cgen.model.fused.runner import FusedRunner
 from cgen.model.load import load_runner, padded_runner
 from cgen.model.packed.runner import PackedRunner
-from cgen_kernels import cuda, ops
-from cgen_kernels.cuda import card, matmul
-from cgen_kernels.cuda.graphs import Graphs
+from cgen_kernels import backend, cuda
+from cgen_kernels.cuda import check, matmul
+from cgen_kernels.cuda.graphs import Graphs, own_warnings
 
 TOOL = tiny.tool("f", a={"enum": ["x", "y"]}, n={"type": "integer", "minimum": 1, "maximum": 9})
 # It teaches the dialect in a few tokens; the interpreter would be slow to read cgen's own tool prompt.
@@ -48,9 +49,9 @@ def load(tmp_path_factory):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     folder = tiny.save(tmp_path_factory.mktemp("tiny"), random_llama.tokenizer(300), num_hidden_layers=1, **sizes)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ops, "backend", lambda device: cuda)
+        patch.setattr(backend, "for_device", lambda device: cuda)
         if not ON_GPU:  # the interpreter takes a row at a time
-            patch.setattr(cuda, "self_check", lambda *model, check=cuda.self_check: check(*model, row_counts=[2]))
+            patch.setattr(check, "ROW_COUNTS", [2])
         options = {"dialect": "llama3_json", "chat_template": TEMPLATE, "max_batch": 2, "max_context": 256}
         yield lambda: cgen.Engine(folder, device=DEVICE.type, **options)
 
@@ -85,13 +86,13 @@ def test_a_tiny_model_gives_valid_calls_and_the_same_in_a_batch(load):
 
 
 def test_a_mixture_replays_its_passes_with_the_logits_of_plain_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(ops, "backend", lambda device: cuda)
+    monkeypatch.setattr(backend, "for_device", lambda device: cuda)
     if not ON_GPU:
-        monkeypatch.setattr(cuda, "self_check", lambda *model: None)
+        monkeypatch.setattr(check, "ROW_COUNTS", [2])
         monkeypatch.setattr(cgen.model.load, "_warm_up", lambda *arguments: None)
     folder = families.save(tmp_path, "qwen3_moe", random_llama.tokenizer(300), torch.bfloat16)
     runner = load_runner(Checkpoint(str(folder)), DEVICE.type, True, Limits(max_batch=2, max_context=640))
-    assert {size.num_rows for size in runner._steps} == {1, 16, 32, 64}
+    assert {size.num_rows for size in runner._replays.sizes} == {1, 16, 32, 64}
     for spans in [[(0, 3), (0, 2)], [(3, 4)]]:
         replayed = runner.logits(batch(*spans), None).clone()
         with monkeypatch.context() as patch:
@@ -171,11 +172,12 @@ def test_wrong_kernels_stop_the_load(load, monkeypatch):
         load()
 
 
-def test_an_old_card_stops_the_load(load, monkeypatch):
-    monkeypatch.setattr(card, "capability", lambda device: 75)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
-    with pytest.raises(cgen.ModelError, match="Tesla T4 is too old"):
-        load()
+def test_waits_are_heard_from_the_capturing_thread_alone():
+    with own_warnings("waits") as caught, ThreadPoolExecutor(1) as other:
+        other.submit(warnings.warn, "waits elsewhere").result()
+        for message in ("waits here", "something else"):
+            warnings.warn(message, stacklevel=1)
+    assert [str(each.message) for each in caught] == ["waits here"]
 
 
 def test_running_out_of_memory_in_a_pass_is_explained(model, monkeypatch):

@@ -1,7 +1,5 @@
 """A whole Batch in one pass over the model."""
 
-from types import ModuleType
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,19 +7,19 @@ from torch import Tensor
 from cgen.core.batch import Batch
 from cgen.core.sample import Draw, Outcome
 from cgen.model.fused.decoder import Decoder
-from cgen.model.runner import FUSED, Runner, copy_block, stack_masks
-from cgen_kernels import ops
+from cgen.model.runner import FUSED, Runner, copy_block, stack_masks, use_threads
+from cgen_kernels.backend import Backend, stack
 from cgen_kernels.types import Rows
 
 
 class FusedRunner(Runner):
-    def __init__(self, decoder: Decoder, kernels: ModuleType, cache: Tensor) -> None:
+    def __init__(self, decoder: Decoder, kernels: Backend, cache: Tensor) -> None:
         self.vocabulary_size, self.num_blocks = decoder.head.num_outputs, len(cache)
         self.route = FUSED
         self._decoder, self._kernels, self._cache = decoder, kernels, cache
-        self._whole = ops.stack(kernels, decoder.sublayers)
+        self._whole = stack(kernels, decoder.sublayers)
         # The last MLP feeds nothing but the logits, so only rows that need them go through it.
-        self._body, self._tail = ops.stack(kernels, decoder.sublayers[:-1]), ops.stack(kernels, decoder.sublayers[-1:])
+        self._body, self._tail = stack(kernels, decoder.sublayers[:-1]), stack(kernels, decoder.sublayers[-1:])
 
     def read(self, batch: Batch) -> Tensor:
         """Gives fp32 [len(batch.logit_rows), width]."""
@@ -40,8 +38,7 @@ class FusedRunner(Runner):
         copy_block(self._cache, source, target)
 
     def use_threads(self, count: int) -> None:
-        if hasattr(self._kernels, "use_threads"):
-            self._kernels.use_threads(count)
+        use_threads(self._kernels, count)
 
     def _arrays(self, batch: Batch) -> list[np.ndarray]:
         angles = batch.positions[:, None].astype(np.float32) * self._decoder.frequencies

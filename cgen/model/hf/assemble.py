@@ -9,8 +9,9 @@ from transformers.pytorch_utils import Conv1D
 from cgen.checkpoint.fp8 import quantize_weight
 from cgen.checkpoint.progress import Progress
 from cgen.checkpoint.weights import Weights
+from cgen.model.hf import internals
 from cgen.model.hf.experts import Expert, Experts, InputWeightedMixture, has_silu_gate
-from cgen.model.hf.linear import Linear, PackedWeight
+from cgen.model.hf.linear import Head, Linear, PackedWeight
 from cgen.model.hf.skeleton import LLAMA4_EXPERTS, Role, expert_fields, roles, skeleton
 from cgen.model.hf.tensor_map import Sources
 from cgen_kernels.types import FP8, Matrix
@@ -32,6 +33,7 @@ class _Assembly:
 
     def run(self) -> Any:
         self._compute_buffers()
+        head = self.model.get_output_embeddings()
         for name, role in Progress(roles(self.model).items(), desc="Loading the weights", unit="layer"):
             module = self.model.get_submodule(name)
             if role is Role.EXPERTS:
@@ -39,7 +41,8 @@ class _Assembly:
             elif role in (Role.LINEAR, Role.HEAD):
                 bias = None if module.bias is None else self._floats(f"{name}.bias").to(torch.float32, copy=True)
                 matrix = self._matrix(name, module, role, bias)
-                self.model.set_submodule(name, Linear(self.weights.kernels, matrix, bias))
+                kind = Head if module is head else Linear
+                self.model.set_submodule(name, kind(self.weights.kernels, matrix, bias))
             else:
                 weight = PackedWeight(self.weights.kernels, self._matrix(name, module, role, None))
                 del module.weight
@@ -58,9 +61,7 @@ class _Assembly:
             for name in module._non_persistent_buffers_set:
                 if (buffer := getattr(module, name, None)) is not None:
                     setattr(module, name, torch.empty_like(buffer, device=self.weights.device))
-            for parameter in module.parameters(recurse=False):
-                parameter._is_hf_initialized = True
-        self.model.initialize_weights()
+        internals.initialize_buffers(self.model)
 
     def _floats(self, key: str) -> Tensor:
         return self.sources.tensor(key, self.weights.floats)
@@ -93,7 +94,7 @@ class _Assembly:
         self, name: str, weight: Tensor, bias: Tensor | None, scale: Tensor | None = None, **options: Any
     ) -> Matrix:
         if weight.dtype != FP8 and getattr(self.weights.checkpoint.outer_config, FINISH_ON_LOAD, False):
-            weight, scale = quantize_weight(weight)
+            weight, scale = quantize_weight(weight, self.weights.spread)
         return self.weights.pack(weight, scale, bias, name=name, **options)
 
     def _replace_experts(self, name: str, stock: Any) -> None:

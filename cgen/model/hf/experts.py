@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2CLS
-from transformers.integrations.moe import _default_apply_gate
 
+from cgen.model.hf import internals
+from cgen_kernels.backend import Backend, is_gpu
 from cgen_kernels.types import Matrix
 
 MAX_SINGLE_CHOICES = 512  # on a GPU, more are worth waiting for, to sort them by expert
@@ -23,15 +23,14 @@ class Expert(NamedTuple):
 
 def has_silu_gate(stock: Any) -> bool:
     """Whether the kernels' gate computes what these experts of transformers do."""
-    is_plain = getattr(type(stock), "_apply_gate", _default_apply_gate) is _default_apply_gate
     is_silu = type(getattr(stock, "act_fn", None)) in (ACT2CLS["silu"], nn.SiLU)
-    return is_plain and is_silu and getattr(stock, "has_gate", True)
+    return internals.has_plain_gate(stock) and is_silu and getattr(stock, "has_gate", True)
 
 
 class Experts(nn.Module):
     """Follows transformers' interface for experts. `stock` is their module, which keeps the activation."""
 
-    def __init__(self, kernels: ModuleType, experts: list[Expert], stock: Any) -> None:
+    def __init__(self, kernels: Backend, experts: list[Expert], stock: Any) -> None:
         super().__init__()
         self.kernels, self.experts, self.stock = kernels, experts, stock
         self.num_experts = len(experts)
@@ -44,14 +43,12 @@ class Experts(nn.Module):
 
     def each(self, inputs: Tensor, choices: Tensor) -> Tensor:
         """Take `inputs` [rows, k, width] through the experts `choices` [rows, k]."""
-        if self._banks and hasattr(self.kernels, "linear_each") and choices.numel() <= MAX_SINGLE_CHOICES:
+        if self._banks and is_gpu(self.kernels) and choices.numel() <= MAX_SINGLE_CHOICES:
             linear = functools.partial(self.kernels.linear_each, choices=choices.flatten())
             results = self._run(self._banks, inputs.flatten(0, 1), linear)
         else:
             results = self._by_expert(inputs.flatten(0, 1), choices)
-        if getattr(self.stock, "has_post_expert_norm", False):
-            results = self.stock._apply_post_expert_norm(results, choices.flatten())
-        return results.view(*choices.shape, -1)
+        return internals.apply_last_norm(self.stock, results, choices).view(*choices.shape, -1)
 
     def _by_expert(self, inputs: Tensor, choices: Tensor) -> Tensor:
         ids = choices.cpu().numpy().ravel()
@@ -74,7 +71,7 @@ class Experts(nn.Module):
         if not getattr(self.stock, "has_gate", True):
             inner = self.stock.act_fn(inner)
         elif not first.gated:
-            inner = getattr(type(self.stock), "_apply_gate", _default_apply_gate)(self.stock, inner)
+            inner = internals.apply_gate(self.stock, inner)
         return linear(inner, expert.project)
 
 
@@ -95,12 +92,13 @@ class InputWeightedMixture(nn.Module):
         return self.shared_expert(x) + _add_up(self.experts.each(inputs, choices)), logits
 
 
-def _as_banks(kernels: ModuleType, experts: list[Expert]) -> Expert | None:
+def _as_banks(kernels: Backend, experts: list[Expert]) -> Expert | None:
     """All experts as one, where the backend can choose among them without the host."""
-    if not hasattr(kernels, "bank") or len({len(expert.expand) for expert in experts}) > 1:
+    if not is_gpu(kernels) or len({len(expert.expand) for expert in experts}) > 1:
         return None
-    banks = [kernels.bank(each) for each in zip(*((*expert.expand, expert.project) for expert in experts), strict=True)]
-    return Expert(tuple(banks[:-1]), banks[-1]) if all(banks) else None
+    kinds = list(zip(*((*expert.expand, expert.project) for expert in experts), strict=True))
+    banks = [bank for matrices in kinds if (bank := kernels.bank(matrices))]
+    return Expert(tuple(banks[:-1]), banks[-1]) if len(banks) == len(kinds) else None
 
 
 def _add_up(terms: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
 """Matrices on cgen's kernels, in the forms that transformers' code expects."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from cgen.errors import ModelError
+from cgen_kernels.backend import Backend
 from cgen_kernels.types import Matrix
 
 _CASTS = (Tensor.to, Tensor.type, Tensor.type_as, Tensor.float)
 
 
-def multiply(kernels: ModuleType, x: Tensor, matrix: Matrix) -> Tensor:
+def multiply(kernels: Backend, x: Tensor, matrix: Matrix) -> Tensor:
     """`kernels.linear` for fp32 [..., inputs]."""
     return kernels.linear(x.reshape(-1, matrix.num_inputs), matrix).view(*x.shape[:-1], matrix.num_outputs)
 
@@ -28,10 +29,10 @@ class PackedWeight(Tensor):
     `linear` and `embedding` run on the kernels. Any other reader of the numbers gets them unpacked.
     """
 
-    kernels: ModuleType
+    kernels: Backend
     matrix: Matrix
 
-    def __new__(cls, kernels: ModuleType, matrix: Matrix) -> "PackedWeight":
+    def __new__(cls, kernels: Backend, matrix: Matrix) -> "PackedWeight":
         shape = matrix.num_outputs, matrix.num_inputs
         weight: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=matrix.data.device)
         weight.kernels, weight.matrix = kernels, dataclasses.replace(matrix, bias=None)
@@ -72,7 +73,7 @@ class PackedWeight(Tensor):
 class Linear(nn.Module):
     """The matrix holds the bias. `weight` and `bias` are there for parents that read them."""
 
-    def __init__(self, kernels: ModuleType, matrix: Matrix, bias: Tensor | None = None) -> None:
+    def __init__(self, kernels: Backend, matrix: Matrix, bias: Tensor | None = None) -> None:
         super().__init__()
         self.kernels, self.matrix = kernels, matrix
         self.in_features, self.out_features = matrix.num_inputs, matrix.num_outputs
@@ -80,3 +81,26 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return multiply(self.kernels, x, self.matrix)
+
+
+class Head(Linear):
+    """The last layer. It stays inside the model's forward pass, so whatever that does to the logits is still done."""
+
+    _wanted: tuple[Tensor, Tensor | None] | None = None
+
+    @contextlib.contextmanager
+    def narrowed(self, rows: Tensor, masks: Tensor | None) -> Iterator[None]:
+        """Compute only these rows, and the tokens that their masks allow. Models pass no argument on to their head."""
+        self._wanted = rows, masks
+        try:
+            yield
+        finally:
+            self._wanted = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._wanted:
+            return super().forward(x)
+        rows, masks = self._wanted
+        if not len(rows):
+            return x.new_empty(1, 0, self.out_features)
+        return self.kernels.head(x[0].index_select(0, rows), self.matrix, None, masks)[None]

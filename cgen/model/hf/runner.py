@@ -3,8 +3,6 @@
 import contextlib
 from abc import abstractmethod
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,9 @@ from torch import Tensor
 from cgen.core.batch import Batch
 from cgen.core.sample import Draw, Outcome
 from cgen.errors import ModelError
-from cgen.model.runner import Runner, explaining_memory, stack_masks
+from cgen.model.runner import Runner, explaining_memory, stack_masks, use_threads
+from cgen_kernels.backend import Backend
+from cgen_kernels.types import unpack_masks
 
 CHUNKS = {"cpu": 256, "cuda": 1024}
 
@@ -33,7 +33,7 @@ def blaming(what: str, kind: type[Exception]) -> Iterator[None]:
 class GeneralRunner(Runner):
     """The module's forward pass ends in its head, which wants the masks, so all the work waits for `choose`."""
 
-    def __init__(self, model: Any, kernels: ModuleType, device: torch.device) -> None:
+    def __init__(self, model: Any, kernels: Backend, device: torch.device) -> None:
         self.vocabulary_size: int = model.config.get_text_config().vocab_size
         self.chunk = CHUNKS[device.type]
         self._model, self._kernels, self._device = model, kernels, device
@@ -50,16 +50,8 @@ class GeneralRunner(Runner):
         with torch.inference_mode(), blaming("the model's code failed", ModelError), explaining_memory(self._device):
             logits = self.logits(batch, stacked).cpu().numpy()
         if stacked is not None:
-            is_allowed = np.unpackbits(stacked.view(np.uint8), axis=1, count=logits.shape[1], bitorder="little")
-            logits = np.where(is_allowed.view(bool), logits, np.float32(-np.inf))
+            logits = np.where(unpack_masks(stacked, logits.shape[1]), logits, np.float32(-np.inf))
         return [Outcome(row) for row in logits]
 
     def use_threads(self, count: int) -> None:
-        """Give the calling thread's passes `count` threads in the kernels, and one in torch: they would spin there."""
-        if not hasattr(self._kernels, "use_threads"):
-            return
-        self._kernels.use_threads(count)
-        default = torch.get_num_threads()
-        torch.set_num_threads(1)
-        with ThreadPoolExecutor(1) as other:  # that also set the number for new threads, which another can put back
-            other.submit(torch.set_num_threads, default).result()
+        use_threads(self._kernels, count)

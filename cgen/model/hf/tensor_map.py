@@ -20,6 +20,7 @@ from transformers.core_model_loading import (
 
 from cgen.checkpoint.files import Checkpoint
 from cgen.errors import ModelError
+from cgen.model.hf import internals
 from cgen.model.hf.skeleton import LLAMA4_EXPERTS
 
 _LEFTOVERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.masked_bias$")  # buffers that old versions saved
@@ -45,7 +46,7 @@ class Sources:
         self._by_expert: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
         self._by_pattern: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._first_keys: dict[str, str] = {}  # a converter that makes several keys is filed under its first
-        self._harmless = [*_LEFTOVERS, *(model._keys_to_ignore_on_load_unexpected or ())]
+        self._harmless = [*_LEFTOVERS, *internals.unused_tensors(model)]
         self.text_prefix = self._find_text_prefix()
         for name in sorted(checkpoint.tensors, key=dot_natural_key):
             self._place(name)

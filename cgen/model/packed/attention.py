@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import AttentionInterface
 
+from cgen_kernels.backend import Backend
 from cgen_kernels.types import Attention, Rows
 
 PAGED = "cgen"  # transformers builds no masks for an implementation that has no mask function
@@ -25,15 +25,11 @@ class Layer(NamedTuple):
     window: int | None
 
 
-def token_bytes(layers: Sequence[Layer], dtype: torch.dtype) -> int:
-    return sum(2 * layer.num_kv_heads * layer.head_dim for layer in layers) * dtype.itemsize
-
-
 class PagedCache:
     """A cache of the kernels for each shape of layer. A block has the same index in all of them."""
 
     def __init__(
-        self, layers: Sequence[Layer], kernels: ModuleType, num_blocks: int, dtype: torch.dtype, device: torch.device
+        self, layers: Sequence[Layer], kernels: Backend, num_blocks: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.num_blocks, self._kernels, self._device = num_blocks, kernels, device
         shapes = [(layer.num_kv_heads, layer.head_dim) for layer in layers]
@@ -58,7 +54,7 @@ class PagedCache:
 class Pass:
     """What attention needs in one forward pass. It travels as the keyword `paged`."""
 
-    kernels: ModuleType
+    kernels: Backend
     layers: Iterator[tuple[Attention, Tensor]]  # those still to come
     rows: dict[int, Rows]  # by head_dim
 

@@ -1,7 +1,5 @@
 """A whole Batch in one forward pass of a transformers module, as if its rows were one sequence."""
 
-from functools import partial
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -12,10 +10,11 @@ from cgen.core.batch import Batch
 from cgen.model.hf.runner import GeneralRunner
 from cgen.model.packed.attention import PagedCache
 from cgen.model.runner import copy_block
+from cgen_kernels.backend import Backend
 
 
 class PackedRunner(GeneralRunner):
-    def __init__(self, model: Any, kernels: ModuleType, device: torch.device, cache: PagedCache) -> None:
+    def __init__(self, model: Any, kernels: Backend, device: torch.device, cache: PagedCache) -> None:
         """The model's attention implementation must be `attention.PAGED`."""
         super().__init__(model, kernels, device)
         self.num_blocks, self._cache, self._head = cache.num_blocks, cache, model.get_output_embeddings()
@@ -26,9 +25,8 @@ class PackedRunner(GeneralRunner):
 
     def _forward(self, tensors: list[Tensor], max_query_length: int, masks: np.ndarray | None) -> Tensor:
         tokens, logit_rows, positions, query_starts, block_tables = tensors
-        # Only the head is replaced, so whatever the model does to its logits is still done.
-        self._head.forward = partial(self._project, logit_rows, masks)
-        try:
+        words = None if masks is None else torch.from_numpy(masks).to(self._device)
+        with self._head.narrowed(logit_rows, words):
             return self._model(
                 input_ids=tokens.long()[None],
                 position_ids=positions.long()[None],
@@ -36,16 +34,7 @@ class PackedRunner(GeneralRunner):
                 return_dict=True,
                 paged=self._cache.begin(positions, query_starts, block_tables, max_query_length),
             ).logits[0]
-        finally:
-            del self._head.forward
 
     def copy_block(self, source: int, target: int) -> None:
         for tensor in self._cache.tensors.values():
             copy_block(tensor, source, target)
-
-    def _project(self, rows: Tensor, masks: np.ndarray | None, hidden: Tensor) -> Tensor:
-        """The head, on the rows that need logits and the tokens that their masks allow."""
-        if not len(rows):
-            return hidden.new_empty(1, 0, self._head.matrix.num_outputs)
-        words = None if masks is None else torch.from_numpy(masks).to(self._device)
-        return self._kernels.head(hidden[0].index_select(0, rows), self._head.matrix, None, words)[None]

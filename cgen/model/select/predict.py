@@ -1,29 +1,36 @@
-"""The fastest way to run a model, as far as its config tells. `probe` has the last word."""
+"""The fastest way to run a model, as far as that shows without running it. `trial` has the last word."""
 
 from typing import Any
 
 from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint.weights import Weights
 from cgen.model.fused import decoder
-from cgen.model.hf.skeleton import skeleton
-from cgen.model.runner import FUSED, Route
+from cgen.model.runner import FUSED, Path, Route
 
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def foresee(checkpoint: Checkpoint, max_context: int) -> Route:
-    if not (misfit := decoder.misfit(checkpoint)):
+def foresee(checkpoint: Checkpoint, max_context: int, fastest: Path = "fused", weights: Weights | None = None) -> Route:
+    """The first path from `fastest` on that nothing rules out. Without `weights`, only the config is read."""
+    misfit = decoder.misfit(checkpoint) if fastest == "fused" else "no faster path was asked for"
+    if weights and not misfit:
+        misfit = decoder.stored_misfit(weights)
+    if not misfit:
         return FUSED
-    if reason := needs_stock(skeleton(checkpoint), max_context):
-        return Route("stock", reason)
-    return Route("packed", misfit)
+    from cgen.model.hf.skeleton import skeleton  # transformers' models take a while to import
+
+    reason = misfit if fastest == "stock" else _needs_stock(skeleton(checkpoint), max_context)
+    return Route("stock", reason) if reason else Route("packed", misfit)
 
 
-def needs_stock(model: Any, max_context: int) -> str | None:
+def _needs_stock(model: Any, max_context: int) -> str | None:
     """Why the model cannot be packed, if that shows without running it."""
+    from cgen.model.hf import internals
+
     config = model.config.get_text_config()
     if others := sorted(set(getattr(config, "layer_types", None) or ()) - PLAIN_LAYERS):
         return f"it has layers of the type {others[0]}"
-    if not model._can_set_attn_implementation():
+    if not internals.can_change_attention(model):
         return "it does not use transformers' attention interface"
     if has_softcap(config):
         return "it caps its attention scores"

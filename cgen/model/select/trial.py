@@ -10,14 +10,14 @@ import itertools
 import re
 import zlib
 from collections.abc import Iterator
-from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cgen.core.batch import Batch
+from cgen.model.hf import internals
 from cgen.model.hf.experts import Experts
 from cgen.model.hf.linear import Linear
 from cgen.model.hf.runner import blaming
@@ -36,6 +36,8 @@ RANK = 32  # of a stand-in
 
 class StandIn:
     """The part of a backend that reads weights, with a fixed random function for each name and shape."""
+
+    IS_GPU = False
 
     def __init__(self, name: str) -> None:
         self._seed = zlib.crc32(name.encode())
@@ -99,7 +101,7 @@ class Probe:
 
     def stock(self) -> tuple[Habits, Footprint]:
         """The fastest way to feed the model that is right."""
-        if self._model._supports_sdpa and self._model._can_set_attn_implementation() and not has_softcap(self._config):
+        if internals.can_use_sdpa(self._model) and not has_softcap(self._config):
             with contextlib.suppress(UnfitError), self._trying("sdpa"):  # it never holds all the scores at once
                 if not agree(self._whole(0)[0], self._expected[0]):
                     raise UnfitError("sdpa changes its logits")
@@ -112,9 +114,7 @@ class Probe:
 
     def _compare_packed(self, layers: list[Layer]) -> None:
         cache = PagedCache(layers, reference, 2, torch.float32, self._device)
-        runner = PackedRunner(
-            self._model, cast(ModuleType, self._model.get_output_embeddings().kernels), self._device, cache
-        )
+        runner = PackedRunner(self._model, reference, self._device, cache)
         mask = np.full(num_mask_words(runner.vocabulary_size), 0x55555555, np.int32)
         for start, end in itertools.pairwise(CUTS):
             count = end - start
@@ -145,7 +145,7 @@ class Probe:
     @contextlib.contextmanager
     def _trying(self, attention: str) -> Iterator[None]:
         """Change the model's attention implementation, and change it back on a failure."""
-        original = self._model.config._attn_implementation
+        original = internals.attention_in_use(self._model)
         try:
             with blaming("it fails with another attention than its own", UnfitError):
                 self._model.set_attn_implementation(attention)

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any, Literal
 
 import numpy as np
@@ -14,8 +13,10 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from cgen.core.batch import Batch
 from cgen.core.cached_text import CachedText
+from cgen.model.hf import internals
 from cgen.model.hf.runner import GeneralRunner
 from cgen.model.stock.snapshots import Snapshots
+from cgen_kernels.backend import Backend
 
 MAX_FIRST_PASS = 2048  # tokens of a prompt that are read at once, where later ones must go singly
 Feed = Literal["several", "one", "all"]  # the tokens that may follow a filled cache; with "all", none is kept
@@ -52,7 +53,7 @@ class StockRunner(GeneralRunner):
     def __init__(
         self,
         model: Any,
-        kernels: ModuleType,
+        kernels: Backend,
         device: torch.device,
         habits: Habits,
         num_blocks: int,
@@ -113,7 +114,7 @@ class StockRunner(GeneralRunner):
 
     def _extend(self, state: State, tokens: list[int]) -> Tensor:
         assert self._cache_keyword
-        if not state.num_tokens and self._model._supports_default_dynamic_cache():  # the others make their own
+        if not state.num_tokens and internals.takes_dynamic_cache(self._model):
             state.cache = DynamicCache(config=self._model.config)
         inputs = {self._cache_keyword: state.cache}
         if "position_ids" in self._keywords:

@@ -3,15 +3,19 @@
 from cgen_kernels.cpu.attention import attend, new_cache
 from cgen_kernels.cpu.matmul import head, linear
 from cgen_kernels.cpu.pack import embed, pack
-from cgen_kernels.cpu.stack import can_fuse, fuse
-from cgen_kernels.cpu.target import IS_SUPPORTED, NAME
+from cgen_kernels.cpu.stack import fuse
+from cgen_kernels.cpu.target import INSTRUCTIONS, IS_SUPPORTED
 from cgen_kernels.cpu.team import use_threads
 
+NAME, IS_GPU, HAS_THREADS = f"numba, {INSTRUCTIONS}", False, True
+
 __all__ = [
+    "HAS_THREADS",
+    "INSTRUCTIONS",
+    "IS_GPU",
     "IS_SUPPORTED",
     "NAME",
     "attend",
-    "can_fuse",
     "embed",
     "fuse",
     "head",

@@ -14,7 +14,7 @@ from torch import Tensor
 from cgen_kernels.cpu.memory import address, allocate, array_at, operand_type
 from cgen_kernels.cpu.rope import read_head, rotate, write_head
 from cgen_kernels.cpu.target import kernel, routine
-from cgen_kernels.cpu.team import claim, join, launch
+from cgen_kernels.cpu.team import claim, join, lap, launch
 from cgen_kernels.cpu.tile import CHUNK, MAX_ROWS, PANEL, multiply_panel
 from cgen_kernels.cpu.vector import LANES, exp, full, keep_lanes, lane_max, lane_sum, load, maximum, store
 from cgen_kernels.types import BLOCK_SIZE, Attention, Rows
@@ -80,9 +80,11 @@ def _attend(
     cache: np.ndarray,
     operand: np.ndarray,
 ) -> None:
+    lap(progress)
     for thread in numba.prange(num_threads):
-        member = join(thread, num_threads)
+        member = join(progress, thread, num_threads)
         run_attention(progress, member, jobs[0], qkv, out, positions, query_starts, tables, cos, sin, cache, operand)
+    lap(progress)
 
 
 @routine

@@ -16,7 +16,7 @@ from cgen_kernels.cpu.memory import address, array_at, operand_type
 from cgen_kernels.cpu.pack import STRIP
 from cgen_kernels.cpu.quantize import quantize_row
 from cgen_kernels.cpu.target import kernel, routine
-from cgen_kernels.cpu.team import claim, join, launch, look_ahead
+from cgen_kernels.cpu.team import claim, join, lap, launch, look_ahead
 from cgen_kernels.cpu.tile import CHUNK, LINE, MAX_ROWS, PANEL, multiply_panel
 from cgen_kernels.cpu.vector import LANES, exp, keep_lanes, load, prefetch, store
 from cgen_kernels.types import GROUP_SIZE, Matrix, Norm
@@ -24,7 +24,7 @@ from cgen_kernels.types import GROUP_SIZE, Matrix, Norm
 PREFETCH_BYTES = 12288
 LINEAR_PHASES = 2
 _ADDRESSES = ("weights", "scale", "bias", "gains", "following")
-_SIZES = ("following_bytes", "num_inputs", "length", "span", "num_spans", "num_strips", "gated")
+_SIZES = ("following_bytes", "num_inputs", "length", "span", "num_spans", "num_strips", "gated", "is_fp8")
 LINEAR = np.dtype(
     [*((name, np.int64) for name in _ADDRESSES + _SIZES), ("input_scale", np.float64), ("eps", np.float64)]
 )
@@ -50,7 +50,7 @@ def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Ten
     return _apply(x, matrix, norm, residual, NO_MASKS)
 
 
-def head(x: Tensor, matrix: Matrix, norm: Norm, masks: Tensor | None = None) -> Tensor:
+def head(x: Tensor, matrix: Matrix, norm: Norm | None, masks: Tensor | None = None) -> Tensor:
     """See `reference.head`. Weights of tokens that no row allows are not read."""
     return _apply(x, matrix, norm, None, NO_MASKS if masks is None else masks.numpy())
 
@@ -61,7 +61,7 @@ def describe_linear(matrix: Matrix, norm: Norm | None, following: Matrix | None 
     tensors = matrix.data, matrix.scale, matrix.bias, norm.weight if norm else None, ahead
     length = matrix.num_inputs + -matrix.num_inputs % CHUNK
     span = GROUP_SIZE if matrix.has_groups else length
-    sizes = matrix.num_inputs, length, span, -(-length // span), len(matrix.data), matrix.gated
+    sizes = matrix.num_inputs, length, span, -(-length // span), len(matrix.data), matrix.gated, matrix.is_fp8
     numbers = matrix.input_scale or 0.0, norm.eps if norm else 0.0
     return *map(address, tensors), 0 if ahead is None else ahead.nbytes, *sizes, *numbers
 
@@ -104,9 +104,11 @@ def _linear(
     room = np.empty(len(x) + LINE, operand.dtype)
     chunks = room[-np.int64(room.ctypes.data) % LINE // room.itemsize :]
     row_scales = np.empty((len(x) // jobs[0].length, jobs[0].num_spans), np.float32)
+    lap(progress)
     for thread in numba.prange(num_threads):
-        member = join(thread, num_threads)
+        member = join(progress, thread, num_threads)
         run_linear(progress, member, jobs[0], like, x, out, accumulate, masks, chunks, row_scales)
+    lap(progress)
 
 
 @routine
@@ -160,7 +162,7 @@ def run_linear(
                         ((2 * strip + panel) * length + first) * PANEL, PREFETCH_BYTES // weights.itemsize,
                         bottom - top, min(span, length - first) // CHUNK, False,
                     )  # fmt: skip
-                    if like.itemsize == 1:
+                    if job.is_fp8:
                         at = ((2 * strip + panel) * num_spans + index) * PANEL
                         _add_span(sums, total, latest, scale, at, row_scales, top, bottom, index)
             _finish(job, sums, strip, top, bottom, accumulate, masks, out)

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cgen_kernels.cpu.memory import STORAGE, allocate, operand_type
-from cgen_kernels.cpu.target import kernel
-from cgen_kernels.cpu.team import launch
+from cgen_kernels.cpu.target import kernel, routine
+from cgen_kernels.cpu.team import claim, join, lap, launch
 from cgen_kernels.cpu.tile import CHUNK, PANEL
 from cgen_kernels.cpu.vector import FP8_FACTOR
-from cgen_kernels.types import FP8, Matrix
+from cgen_kernels.types import FP8, Format, Matrix
 
 STRIP = 2 * PANEL
 
@@ -26,6 +26,7 @@ def pack(
 ) -> Matrix:
     """See `reference.pack`. In a gated strip, the first panel gates the second."""
     num_channels, num_inputs = weight.shape
+    form = Format.of(weight, scale)
     source = weight.contiguous().view(STORAGE[weight.dtype])
     if num_inputs % CHUNK:
         source = pad(source, (0, -num_inputs % CHUNK))
@@ -38,7 +39,7 @@ def pack(
     parts = np.pad(parts, ((0, 0), (0, -parts.shape[1] % (PANEL if gated else STRIP))), mode="edge")
     channels = parts.reshape(len(parts), -1, PANEL).swapaxes(0, 1).ravel()
     scale, bias = (None if each is None else torch.from_numpy(each.numpy()[channels]) for each in (scale, bias))
-    if scale is not None and scale.ndim > 1:  # in the order of reading: [panels, spans, 32 channels]
+    if scale is not None and form is Format.FP8_GROUPS:  # in the order of reading: [panels, spans, 32 channels]
         scale = torch.from_numpy(scale.numpy().reshape(len(scale) // PANEL, PANEL, -1).swapaxes(1, 2).copy())
     if weight.dtype == FP8 and group == 2:
         channels = channels.reshape(-1, 2, 4, 4).swapaxes(1, 2).ravel()  # the order that the widening shuffle undoes
@@ -46,8 +47,8 @@ def pack(
     data = allocate((len(channels) // STRIP, 2, source.shape[1] // group, PANEL, group), weight.dtype)
     unit = f"u{group * source.itemsize}"  # a group moves as one integer
     panels = data.numpy().view(unit).reshape(len(channels) // PANEL, -1, PANEL)
-    launch(_transpose, 0, source.numpy().view(unit), channels, panels)
-    return Matrix(data, scale, bias, num_inputs, num_channels // (1 + gated), gated, input_scale)
+    launch(_transpose, 1, source.numpy().view(unit), channels, panels)
+    return Matrix(form, data, scale, bias, num_inputs, num_channels // (1 + gated), gated, input_scale)
 
 
 def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
@@ -63,10 +64,24 @@ def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
 
 
 @kernel
-def _transpose(_: int, __: np.ndarray, source: np.ndarray, channels: np.ndarray, panels: np.ndarray) -> None:
-    for panel in numba.prange(len(panels)):
+def _transpose(
+    num_threads: int, progress: np.ndarray, source: np.ndarray, channels: np.ndarray, panels: np.ndarray
+) -> None:
+    lap(progress)
+    for thread in numba.prange(num_threads):
+        _run_transpose(progress, join(progress, thread, num_threads), source, channels, panels)
+    lap(progress)
+
+
+@routine
+def _run_transpose(
+    progress: np.ndarray, member: np.ndarray, source: np.ndarray, channels: np.ndarray, panels: np.ndarray
+) -> None:
+    panel = claim(progress, member, len(panels))
+    while panel >= 0:
         for start in range(0, source.shape[1], CHUNK // 2):
             for place in range(PANEL):
                 channel = np.uint64(channels[panel * PANEL + place])
                 for step in range(CHUNK // 2):
-                    panels[panel, np.uint64(start + step), place] = source[channel, np.uint64(start + step)]
+                    panels[np.uint64(panel), np.uint64(start + step), place] = source[channel, np.uint64(start + step)]
+        panel = claim(progress, member, len(panels))

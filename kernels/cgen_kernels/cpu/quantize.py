@@ -28,7 +28,7 @@ def quantize_row(job: Any, x: np.ndarray, row: int, like: np.ndarray, chunks: np
     """
     length, span = job.length, job.span
     norm, start, num_rows = array_at(job.gains, length, x), row * length, len(scales)
-    has_norm, is_fp8 = len(norm) > 0, like.itemsize == 1
+    has_norm, is_fp8 = len(norm) > 0, job.is_fp8
     factor = inverse_rms(x, start, length, job.num_inputs, job.eps) if has_norm else np.float32(1)
     for index in range(job.num_spans):
         first, end = index * span, min(index * span + span, length)

@@ -11,7 +11,7 @@ from cgen_kernels.cpu.matmul import LINEAR, LINEAR_PHASES, NO_MASKS, describe_li
 from cgen_kernels.cpu.memory import operand_type, scratch
 from cgen_kernels.cpu.pack import STRIP
 from cgen_kernels.cpu.target import kernel
-from cgen_kernels.cpu.team import join, launch
+from cgen_kernels.cpu.team import join, lap, launch
 from cgen_kernels.cpu.tile import CHUNK
 from cgen_kernels.types import Attention, Matrix, Rows, Stack, Sublayer
 
@@ -19,7 +19,7 @@ SUBLAYER_PHASES = 2 * LINEAR_PHASES + ATTENTION_PHASES
 _NO_ATTENTION = Attention(0, 0, 0, 0)
 
 
-def can_fuse(sublayers: Sequence[Sublayer]) -> bool:
+def _can_fuse(sublayers: Sequence[Sublayer]) -> bool:
     """Whether the weights have one type and no size needs padding, as in every released model."""
     matrices = _matrices(sublayers)
     return len({matrix.data.dtype for matrix in matrices}) == 1 and all(
@@ -27,7 +27,9 @@ def can_fuse(sublayers: Sequence[Sublayer]) -> bool:
     )
 
 
-def fuse(sublayers: Sequence[Sublayer]) -> Stack:
+def fuse(sublayers: Sequence[Sublayer]) -> Stack | None:
+    if not _can_fuse(sublayers):
+        return None
     following = [*(each.expand for each in sublayers[1:]), None]
     expands = np.array([describe_linear(each.expand, each.norm, each.project) for each in sublayers], LINEAR)
     attentions = np.array([describe_attention(each.attention or _NO_ATTENTION) for each in sublayers], ATTENTION)
@@ -88,8 +90,9 @@ def _run(
     cache: np.ndarray,
     operand: np.ndarray,
 ) -> None:
+    lap(progress)
     for thread in numba.prange(num_threads):
-        member = join(thread, num_threads)
+        member = join(progress, thread, num_threads)
         for i in range(len(expands)):
             inner = expanded
             run_linear(progress, member, expands[i], like, x, inner, False, masks, chunks, row_scales)
@@ -100,3 +103,4 @@ def _run(
                     cache, operand,
                 )  # fmt: skip
             run_linear(progress, member, projects[i], like, inner, x, True, masks, chunks, row_scales)
+    lap(progress)

@@ -6,12 +6,18 @@ from cgen_kernels.cuda.check import self_check
 from cgen_kernels.cuda.matmul import head, linear, linear_each
 from cgen_kernels.cuda.pack import bank, embed, pack, unpack
 from cgen_kernels.cuda.sample import sample
-from cgen_kernels.reference import new_cache
+from cgen_kernels.reference import fuse, new_cache, use_threads
+
+NAME, IS_GPU, HAS_THREADS = "Triton", True, False
 
 __all__ = [
+    "HAS_THREADS",
+    "IS_GPU",
+    "NAME",
     "attend",
     "bank",
     "embed",
+    "fuse",
     "head",
     "linear",
     "linear_each",
@@ -21,4 +27,5 @@ __all__ = [
     "sample",
     "self_check",
     "unpack",
+    "use_threads",
 ]

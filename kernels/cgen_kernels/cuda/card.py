@@ -3,6 +3,7 @@
 from functools import cache
 
 import torch
+import triton
 
 AMPERE, ADA, HOPPER, BLACKWELL = 80, 89, 90, 100
 MAX_REGISTERS = 255  # of a thread; unless told that it may use them all, ptxas spills a few to fit more programs
@@ -19,8 +20,12 @@ def capability(device: torch.device) -> int:
 
 def refusal(device: torch.device) -> str | None:
     """Why the kernels cannot run on this card, if they cannot."""
-    if capability(device) >= AMPERE:
-        return None
-    return (
-        f"{torch.cuda.get_device_name(device)} is too old: use a card with compute capability 8.0 or later, or the CPU"
-    )
+    if torch.version.hip:
+        return "the kernels are for NVIDIA's cards, and this torch is for AMD's"
+    if capability(device) < AMPERE:
+        return f"{torch.cuda.get_device_name(device)} is too old; the kernels need compute capability 8.0 or later"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # it builds a C module, which fails in many ways
+        return f"triton cannot start ({error}); it needs a C compiler, Python's headers and a writable TRITON_CACHE_DIR"
+    return None

@@ -1,9 +1,10 @@
 """Functions as CUDA graphs, and their inputs at fixed addresses."""
 
+import contextlib
 import gc
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -19,6 +20,22 @@ def send(array: np.ndarray, target: Tensor) -> None:
     """Queue a copy without waiting for the device. torch reuses pinned memory only once its copy is done."""
     source = torch.from_numpy(array)
     target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
+@contextlib.contextmanager
+def own_warnings(message: str) -> Iterator[list[warnings.WarningMessage]]:
+    """Record the calling thread's warnings that start with `message`, and not those of another engine's thread."""
+    thread = threading.get_ident()
+
+    class OnThisThread(type):
+        def __subclasscheck__(cls, _: type) -> bool:  # a filter asks this on the thread that warns
+            return threading.get_ident() == thread
+
+    class OwnWarning(Warning, metaclass=OnThisThread): ...
+
+    with warnings.catch_warnings(record=True, action="ignore") as caught:
+        warnings.filterwarnings("always", message, OwnWarning)
+        yield caught
 
 
 class Inputs:
@@ -65,20 +82,16 @@ class Graphs:
         """Whether `function` never waits for the card. A capture that fails would leave torch in a broken state."""
         if self._device.type != "cuda":
             return True
-        warned: set[int] = set()
         with _capturing, torch.cuda.device(self._device):
             function()  # the first run may set things up
             mode = torch.cuda.get_sync_debug_mode()
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                warnings.filterwarnings("always", "called a synchronizing")
-                warnings.showwarning = lambda *_, **__: warned.add(threading.get_ident())
+            with own_warnings("called a synchronizing") as waits:
                 torch.cuda.set_sync_debug_mode("warn")
                 try:
                     function()
                 finally:
                     torch.cuda.set_sync_debug_mode(mode)
-        return threading.get_ident() not in warned
+        return not waits
 
     def capture(self, function: Callable[[], T]) -> Callable[[], T]:
         """A replay of `function`, for any thread. The caller keeps alive the tensors that the function reads.

@@ -64,8 +64,9 @@ def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Ten
     return _multiply(x, matrix, norm, residual=residual)
 
 
-def linear_each(x: Tensor, matrices: Bank, choices: Tensor) -> Tensor:
+def linear_each(x: Tensor, matrices: Matrix, choices: Tensor) -> Tensor:
     """`linear`, with the matrix `choices[row]` for each row. Each row reads its own weights, so this suits few."""
+    assert isinstance(matrices, Bank)
     return _multiply(x, matrices, None, choices=choices)
 
 
@@ -101,7 +102,7 @@ def _multiply(
     weights, num_rows = matrix.data, len(x)
     num_panels, num_steps, _, step = weights.shape
     capability = card.capability(x.device)
-    widen = matrix.scale is not None and capability < card.ADA
+    widen = matrix.is_fp8 and capability < card.ADA
     tile = _choose_tile(num_rows, matrix, masked=masks is not None) if choices is None else ONE_ROW_TILES[matrix.gated]
     num_row_tiles = triton.cdiv(num_rows, tile.num_rows) if choices is None else num_rows
     num_lines = min(PREFETCH_BYTES // overlap.LINE.value // num_panels, num_steps * PANEL.value)

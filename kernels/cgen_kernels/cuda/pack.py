@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cgen_kernels import reference
-from cgen_kernels.cuda import card
 from cgen_kernels.types import GROUP_SIZE, Matrix
 
 PANEL = tl.constexpr(64)  # the least that Hopper's FP8 instruction takes on its left side
@@ -30,8 +29,6 @@ def pack(
     input_scale: float | None = None,
 ) -> Matrix:
     """See `reference.pack`, whose layout the scales and the bias keep."""
-    if refusal := card.refusal(weight.device):
-        raise RuntimeError(refusal)
     scale, bias = (None if each is None else each.contiguous() for each in (scale, bias))
     plain = reference.pack(weight, scale, bias, gated=gated, input_scale=input_scale)
     parts = plain.data.view(torch.uint8).unflatten(0, (1 + gated, -1))

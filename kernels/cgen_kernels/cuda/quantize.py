@@ -28,7 +28,7 @@ def quantize(x: Tensor, norm: Norm | None, matrix: Matrix, dtype: torch.dtype) -
     part = min(num_lanes, max(num_lanes // MAX_PARTS, MIN_PART)) if is_shared or norm else num_lanes
     num_groups = triton.cdiv(width, GROUP_SIZE) if matrix.has_groups else 0
     rounded = x.new_empty(num_rows, num_steps * step, dtype=dtype)
-    scales = None if matrix.scale is None else x.new_empty(num_rows, num_groups or 1)
+    scales = x.new_empty(num_rows, num_groups or 1) if matrix.is_fp8 else None
     _quantize_kernel[(num_rows, triton.cdiv(num_steps * step, part) if is_shared else 1)](
         x.contiguous(),
         *norm_arguments(norm),

@@ -5,23 +5,16 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from unittest.mock import Mock
 
 import huggingface_hub
-import numba
 import pytest
-import torch
 from huggingface_hub import constants
 
 import families
 from bench.gpu.random_llama import tokenizer
 from cgen.checkpoint.files import Checkpoint
 from cgen.errors import ModelError
-from cgen.model.load import find_kernels
 from cgen.quantize import quantize
-from cgen_kernels import ops
-from cgen_kernels.cpu import target
-from cgen_kernels.cpu.quantize import inverse_rms
 
 COMMIT = "0123456789" * 4
 MODEL = "someone/tiny"
@@ -127,6 +120,7 @@ def test_what_an_offline_cache_lacks_is_not_passed_over(hub, monkeypatch, absent
 def test_a_hub_that_stalls_blocks_nothing(hub, monkeypatch, caplog):
     expected, threads = read(), set(threading.enumerate())
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    monkeypatch.setattr("cgen.checkpoint.hub.PATIENCE", 0.05)
     hub.is_awake.clear()
     assert read() == expected
     assert "using the cached" in caplog.text
@@ -201,10 +195,3 @@ def test_a_warm_cache_that_cannot_be_written_works(hub, folder, monkeypatch):
     for function in ("os.makedirs", "os.mkdir"):  # permissions would not stop root
         monkeypatch.setattr(function, refuse)
     assert read() == read(folder)
-
-
-def test_a_home_with_no_place_for_the_compiled_kernels_says_what_to_set(monkeypatch):
-    monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", Mock(side_effect=PermissionError))
-    monkeypatch.setattr(ops, "backend", lambda device: target.kernel(inverse_rms.py_func))
-    with pytest.raises(ModelError, match="NUMBA_CACHE_DIR"):
-        find_kernels(torch.device("cpu"))

@@ -19,7 +19,7 @@ from cgen.model.hf.experts import Experts
 from cgen.model.hf.linear import Linear, PackedWeight
 from cgen.model.hf.skeleton import skeleton
 from cgen.quantize import quantize
-from cgen_kernels import ops
+from cgen_kernels import backend
 from tiny import edited
 
 CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ def saved(tmp_path_factory):
 
 
 def load(folder, fp8=True):
-    return assemble(Weights(Checkpoint(str(folder)), ops.backend(CPU), CPU, fp8))
+    return assemble(Weights(Checkpoint(str(folder)), backend.for_device(CPU), CPU, fp8))
 
 
 def with_tensors(source, folder, edit):
@@ -102,7 +102,7 @@ def test_each_linear_and_expert_agrees_with_compressed_tensors(saved, name):
         if matrix.gated:
             gate, up = expected.chunk(2, dim=1)
             expected = torch.nn.functional.silu(gate) * up
-        assert error(ops.backend(CPU).linear(x, matrix), expected) < 1e-3
+        assert error(backend.for_device(CPU).linear(x, matrix), expected) < 1e-3
     assert model.lm_head.matrix.scale is None
     left = [key for key, tensor in model.state_dict().items() if tensor.ndim > 1]
     assert len(pairs) >= 8
@@ -162,7 +162,7 @@ def test_fp8_experts_stored_in_one_tensor_load(saved, tmp_path, suffix):
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_a_pass_reads_only_the_experts_that_it_uses(saved, monkeypatch, name):
-    model, kernels, read = load(saved(name)), ops.backend(CPU), []
+    model, kernels, read = load(saved(name)), backend.for_device(CPU), []
     linear = kernels.linear
     monkeypatch.setattr(kernels, "linear", lambda x, matrix: read.append(id(matrix)) or linear(x, matrix))
     model(TOKENS[:, :1])

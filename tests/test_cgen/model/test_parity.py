@@ -16,7 +16,7 @@ from cgen.checkpoint.weights import Weights
 from cgen.core.limits import Limits
 from cgen.model import load_runner
 from cgen.quantize import quantize
-from cgen_kernels import cpu, ops
+from cgen_kernels import backend, cpu
 from cgen_kernels.types import FP8
 from variants import group
 
@@ -123,7 +123,7 @@ def test_weight_only_logits(case, monkeypatch):
         return cpu.pack(weight.float(), None, bias, gated=gated)
 
     folder, reference, prose = case
-    monkeypatch.setattr(ops, "backend", lambda _: SimpleNamespace(**vars(cpu) | {"pack": pack_widened}))
+    monkeypatch.setattr(backend, "for_device", lambda _: SimpleNamespace(**vars(cpu) | {"pack": pack_widened}))
     monkeypatch.setattr("cgen.model.memory.cache_dtype", lambda *_: torch.float32)
     reference(prose[:1, :1])  # the first pass decompresses the model, which would switch quantization back on
     for module in reference.modules():
