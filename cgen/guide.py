@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import numpy as np
+import outlines
 import torch
+from outlines.models.transformers import TransformerTokenizer
 from transformers import LogitsProcessor
 
 from cgen.core.request import Request
@@ -34,6 +36,18 @@ class Completion(Parsed):
     """One row of the output. Under `"error"`, `errors` says what failed its check."""
 
     finish_reason: Literal["tool_calls", "stop", "length", "error"]
+
+
+class Spelled(str):
+    """Text that keeps its tokens. Alone, it could not tell a typed marker from a real one, or an end from a cut."""
+
+    token_ids: list[int]
+
+    @classmethod
+    def of(cls, text: str, token_ids: list[int]) -> Self:
+        spelled = cls(text)
+        spelled.token_ids = token_ids
+        return spelled
 
 
 class Guide:
@@ -72,25 +86,50 @@ class Guide:
             raise RequestError("requests: give at least one")
         return Processor(self, rows)
 
-    def outlines_model(self) -> Any:
+    def outlines_model(self) -> outlines.models.Transformers:
         """The model for outlines, set to take a prompt as it is and to keep special markers in the text it returns."""
-        import outlines
-
         wrapped = outlines.from_transformers(self.model, self.tokenizer)
-        wrapped.type_adapter.has_chat_template = False
-        wrapped.tokenizer.decode = lambda rows: [self._text(row.tolist()) for row in rows]
+        wrapped.type_adapter.has_chat_template, wrapped.tokenizer = False, _OutlinesTokenizer(self)
         return wrapped
-
-    def _text(self, tokens: list[int]) -> str:
-        written = tokens[: _num_before_stop(tokens, self.vocabulary)]
-        return b"".join(map(self.vocabulary.token_bytes, written)).decode(errors="replace")
 
     def _row(self, messages: Any = None, tools: Iterable[Any] | None = None, **options: Any) -> "_Row":
         if unknown := [name for name in options if name not in OPTIONS]:
             raise RequestError(f"{unknown[0]}: the options are {', '.join(OPTIONS)}; give the others to generate")
         request = Request.parse(options, {})
         prompt = request.render(self._prompter, messages, tools)
+        prompt = replace(prompt, text=Spelled.of(prompt.text, prompt.token_ids))
         return _Row(self.vocabulary, prompt, request.turn(prompt))
+
+    def _inputs(self, prompts: Iterable[list[int]]) -> dict[str, torch.Tensor]:
+        ids = [torch.tensor(prompt, device=self.model.device) for prompt in prompts]
+        pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
+        return {
+            "input_ids": pad(ids, padding_value=self.pad_id),
+            "attention_mask": pad([torch.ones_like(row) for row in ids]),
+        }
+
+
+class _OutlinesTokenizer(TransformerTokenizer):
+    """outlines passes texts in and out, and these carry their tokens past it."""
+
+    def __init__(self, guide: Guide) -> None:
+        super().__init__(guide.tokenizer)
+        self._guide = guide
+
+    def encode(self, prompt: str | list[str]) -> tuple[torch.Tensor, ...]:
+        texts = [prompt] if isinstance(prompt, str) else prompt
+        return tuple(self._guide._inputs(map(self._token_ids, texts)).values())
+
+    def decode(self, rows: Iterable[torch.Tensor]) -> list[Spelled]:
+        return [self._spelled(row.tolist()) for row in rows]
+
+    def _token_ids(self, text: str) -> list[int]:
+        return text.token_ids if isinstance(text, Spelled) else self.tokenizer.encode(text, add_special_tokens=False)
+
+    def _spelled(self, tokens: list[int]) -> Spelled:
+        vocabulary = self._guide.vocabulary
+        written = b"".join(map(vocabulary.token_bytes, tokens[: _num_before_stop(tokens, vocabulary)]))
+        return Spelled.of(written.decode(errors="replace"), tokens)
 
 
 class Processor(LogitsProcessor):
@@ -109,12 +148,7 @@ class Processor(LogitsProcessor):
     @functools.cached_property
     def inputs(self) -> dict[str, torch.Tensor]:
         """`input_ids` and `attention_mask` for the prompts, padded on the left, on the model's device."""
-        ids = [torch.tensor(prompt.token_ids, device=self._guide.model.device) for prompt in self.prompts]
-        pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
-        return {
-            "input_ids": pad(ids, padding_value=self._guide.pad_id),
-            "attention_mask": pad([torch.ones_like(row) for row in ids]),
-        }
+        return self._guide._inputs(prompt.token_ids for prompt in self.prompts)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """`input_ids` is [rows, length], and `scores` is [rows, vocabulary] in any floating type, on any device."""
@@ -147,11 +181,7 @@ class Processor(LogitsProcessor):
             texts = [text for item in texts for text in (item if isinstance(item, list) else [item])]
             if not all(isinstance(text, str) for text in texts):
                 raise RequestError("output: expected the tensor that generate returned, or texts")
-            vocabulary = self._guide.vocabulary
-            outputs = [
-                [*vocabulary.mask_tokenizer(row.prompt.dialect.texts).tokenize_str(text), vocabulary.stop_ids[0]]
-                for row, text in zip(self._spread(len(texts)), texts, strict=True)
-            ]
+            outputs = [row.tokens_of(text) for row, text in zip(self._spread(len(texts)), texts, strict=True)]
         return [
             row.complete(tokens, self._guide.pad_id)
             for row, tokens in zip(self._spread(len(outputs)), outputs, strict=True)
@@ -196,6 +226,13 @@ class _Row:
         self.tokens: list[int] = []
         self._constraint = Constraint(vocabulary, prompt.dialect, turn)
         self._num_followed = 0
+
+    def tokens_of(self, text: str) -> list[int]:
+        """A plain string holds no stop token, and is taken to have ended with one."""
+        if isinstance(text, Spelled):
+            return text.token_ids
+        tokens = self.vocabulary.mask_tokenizer(self.prompt.dialect.texts).tokenize_str(text)
+        return [*tokens, self.vocabulary.stop_ids[0]]
 
     def move_to(self, tokens: list[int]) -> None:
         followed = self.tokens[: self._num_followed]
