@@ -40,7 +40,7 @@ def serving(model: str, **limits: int) -> Iterator[tuple[str, subprocess.Popen[s
     """Gives the URL and the process of `cgen serve`."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in limits.items()]
     command = [sys.executable, "-m", "cgen", "serve", "--model", model, "--port=0", *flags]
-    environment = os.environ | {"CGEN_API_KEY": ""}
+    environment = os.environ | {"CGEN_API_KEY": "", "CGEN_API_KEYS": ""}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         try:

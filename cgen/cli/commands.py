@@ -77,15 +77,16 @@ def _serve(options: argparse.Namespace) -> None:
         raise ValueError(
             f'serving needs {error.name}; in the project\'s folder, run: pip install ".[serve]"'
         ) from error
-    key = options.api_key or os.environ.get("CGEN_API_KEY") or None
-    serve(options.model, options.host, options.port, key, options.allow_unauthenticated, **_engine_options(options))
+    in_environment = [os.getenv("CGEN_API_KEY"), *os.getenv("CGEN_API_KEYS", "").split(",")]
+    keys = options.api_key or [key for key in in_environment if key]
+    serve(options.model, options.host, options.port, keys, options.allow_unauthenticated, **_engine_options(options))
 
 
 def _quantize(options: argparse.Namespace) -> None:
     from cgen.quantize import quantize
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwinding removes what was written so far
-    print(f"Wrote {quantize(options.model, options.folder)}")
+    print(f"Wrote {quantize(options.model, options.folder, options.revision)}")
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -94,7 +95,7 @@ def _check(options: argparse.Namespace) -> None:
     tools = read_tools(options.tools) if options.tools else ()
     from cgen.cli.check import check
 
-    for line in check(options.model, tools, options.dialect, _template(options)):
+    for line in check(options.model, tools, options.dialect, _template(options), options.revision):
         print(line)
 
 
@@ -106,7 +107,7 @@ def _grammar(options: argparse.Namespace) -> None:
     dialect = catalog.find(options.dialect) if options.dialect else None
     from cgen.checkpoint import Checkpoint
 
-    tokenizer = Checkpoint(options.model).load_tokenizer()
+    tokenizer = Checkpoint(options.model, options.revision).load_tokenizer()
     # The prompt's ending tells whether the model starts inside its reasoning.
     prompt = Prompter(tokenizer, _template(options), dialect).render([{"role": "user", "content": "Hello"}], tools)
     grammar = prompt.dialect.grammar(
@@ -127,7 +128,7 @@ def _template(options: argparse.Namespace) -> str | None:
 
 
 def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
-    names = ["device", "dialect", "quantize", *LIMITS]
+    names = ["revision", "device", "dialect", "quantize", *LIMITS]
     return {"chat_template": _template(options)} | {
         name: value for name in names if (value := getattr(options, name, None)) is not None
     }
@@ -144,6 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     functions = {run: _run, serve: _serve, quantize: _quantize, check: _check, grammar: _grammar}
     for command, function in functions.items():
         command.set_defaults(command=function)
+        command.add_argument("--revision", metavar="REV", help="a commit, tag or branch of a hub model")
 
     run.add_argument("question")
     for command in (quantize, check, grammar):
@@ -165,7 +167,13 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--explain", action="store_true", help="show the prompt, each token's origin and the parsed calls")
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     serve.add_argument("--port", type=int, default=8000, help="default: %(default)s")
-    serve.add_argument("--api-key", metavar="KEY", help="default: $CGEN_API_KEY, which other users cannot see")
+    serve.add_argument(
+        "--api-key",
+        action="extend",
+        nargs="+",
+        metavar="KEY",
+        help="one or more; default: $CGEN_API_KEY and the comma-separated $CGEN_API_KEYS, which other users cannot see",
+    )
     serve.add_argument("--allow-unauthenticated", action="store_true", help="listen beyond loopback without a key")
     for command in (run, serve, check, grammar):
         command.add_argument("--dialect", metavar="NAME", help="default: found from the chat template")

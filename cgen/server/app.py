@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from cgen.server.access import Access
+from cgen.server.access import Access, Keys
 from cgen.server.backend import Backend
 from cgen.server.body import MAX_BODY_BYTES
 from cgen.server.chat.endpoint import ChatEndpoint
@@ -21,19 +21,21 @@ from cgen.server.metrics import Metrics
 def create_app(
     engine: Backend,
     *,
-    api_key: str | None = None,
+    api_key: Keys = None,
+    allow_unauthenticated: bool = False,
     name: str | None = None,
     allowed_hosts: Iterable[str] = (),
     max_body_bytes: int = MAX_BODY_BYTES,
 ) -> FastAPI:
     """An app to run or to mount. The engine stays the caller's to close.
 
-    The model answers to `name`, by default its own, and to "default". Without a key, a request that arrives over
-    loopback must be addressed to loopback or to one of `allowed_hosts`, where "*" allows any.
+    The model answers to `name`, by default its own, and to "default". Clients with different keys share no cached
+    message. Without a key, a request must arrive over loopback, unless `allow_unauthenticated`; and one that does must
+    be addressed to loopback or to one of `allowed_hosts`, where "*" allows any.
     """
     served = name or engine.model
     card = {"id": served, "object": "model", "created": int(time.time()), "owned_by": "cgen"}
-    access, metrics = Access(api_key, allowed_hosts), Metrics(engine)
+    access, metrics = Access(api_key, allow_unauthenticated, allowed_hosts), Metrics(engine)
     guarded = [Depends(access.check)]
     app = FastAPI(title="cgen", openapi_url=None)
 
@@ -60,7 +62,7 @@ def create_app(
     @app.get("/health")
     async def get_health() -> Response:
         if engine.is_closed:
-            raise Failure(503, "the engine is closed")
+            raise Failure(503, "no engine is running")
         return json_response({"status": "ok"})
 
     @app.exception_handler(Failure)

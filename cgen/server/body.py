@@ -9,9 +9,9 @@ from starlette.requests import Request
 from cgen.server.failure import Failure
 
 MAX_BODY_BYTES = 4 * 2**20
+BYTES_PER_VALUE = 32  # the limit on a body's JSON values is its limit in bytes over this
 MAX_DEPTH = 128
 READ_SECONDS = 60
-_INLINE_BYTES = 32 * 2**10  # parsed in less time than a thread takes to wake
 
 
 async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
@@ -31,13 +31,23 @@ async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
                     raise Failure(413, too_large)
     except TimeoutError:
         raise Failure(408, f"the body did not arrive within {READ_SECONDS} s") from None
-    return _parse(data) if len(data) <= _INLINE_BYTES else await asyncio.to_thread(_parse, data)
+    # Parsing holds the GIL, so a thread would spare no one. Its time, and that of all later work, goes by the values.
+    max_values = max(max_bytes, MAX_BODY_BYTES) // BYTES_PER_VALUE
+    if len(data) > max_values and _has_more_values(bytes(data), max_values):
+        raise Failure(413, f"the body has more than the limit of {max_values} JSON values")
+    return _parse(data)
+
+
+def _has_more_values(data: bytes, limit: int) -> bool:
+    """Counted without parsing: each value inside another follows a comma or an opening bracket outside strings."""
+    pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * limit)  # at most two strings a value
+    return sum(map(b"".join(pieces[::2]).count, b",[{")) > limit
 
 
 def _parse(data: bytearray) -> dict[str, Any]:
     too_deep = f"the body is nested deeper than the limit of {MAX_DEPTH} levels"
     try:
-        body = json.loads(data, parse_constant=_refuse_constant)
+        body = json.loads(data.decode("utf-8-sig"), parse_constant=_refuse_constant)
     except RecursionError:
         raise Failure(400, too_deep) from None
     except ValueError as error:
@@ -47,7 +57,7 @@ def _parse(data: bytearray) -> dict[str, Any]:
     level: list[Any] = [body]
     for _ in range(MAX_DEPTH):
         children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
+        if not (level := [child for child in children if isinstance(child, (dict, list))]):
             return body
     raise Failure(400, too_deep)
 

@@ -1,6 +1,7 @@
 """JSON as a response, or as one event of a stream."""
 
 import json
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,4 +18,5 @@ def stream_event(body: Any) -> bytes:
 
 def _encode(body: Any) -> bytes:
     # ASCII, because some clients split a stream at U+2028, and an error may quote a lone surrogate.
-    return json.dumps(body, separators=(",", ":")).encode()
+    # A function stands for its result. Calling it lets other threads run, which `dumps` alone never does.
+    return json.dumps(body, separators=(",", ":"), default=operator.call).encode()

@@ -1,5 +1,6 @@
 """Load a model and serve it until a signal comes."""
 
+import gc
 import socket
 import sys
 import threading
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import uvicorn
 
 from cgen.defaults import DEFAULT
-from cgen.server.access import is_loopback
+from cgen.server.access import Keys, checked_keys, is_loopback
 from cgen.server.app import create_app
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def serve(
     model: str = DEFAULT,
     host: str = "127.0.0.1",
     port: int = 8000,
-    api_key: str | None = None,
+    api_key: Keys = None,
     allow_unauthenticated: bool = False,
     *,
     grace: float = 10,
@@ -30,8 +31,9 @@ def serve(
     """Serve until SIGTERM or SIGINT. Requests in flight then have `grace` seconds to finish, and the rest get a 503."""
     if not 0 <= port < 2**16:
         raise ValueError(f"port: must be from 0 to 65535, not {port}")
+    keys = checked_keys(api_key or None)
     family, kind, protocol, _, address = _resolve(host, port)
-    if not (api_key or allow_unauthenticated or is_loopback(address[0])):
+    if not (keys or allow_unauthenticated or is_loopback(address[0])):
         raise ValueError(
             f"other machines can reach {host!r}; set an API key (CGEN_API_KEY or --api-key), "
             "or pass --allow-unauthenticated"
@@ -46,7 +48,8 @@ def serve(
         from cgen.engine import Engine
 
         with Engine(model, **engine_options) as engine:
-            app = create_app(engine, api_key=api_key or None, allowed_hosts=["*" if allow_unauthenticated else host])
+            hosts = ["*" if allow_unauthenticated else host]
+            app = create_app(engine, api_key=keys, allow_unauthenticated=allow_unauthenticated, allowed_hosts=hosts)
             config = uvicorn.Config(
                 app,
                 ws="none",
@@ -55,6 +58,7 @@ def serve(
                 timeout_keep_alive=75,  # longer than clients and proxies keep a connection, so that they close first
                 timeout_graceful_shutdown=int(grace) + _FLUSH_SECONDS,
             )
+            gc.freeze()  # or a large request makes the collector stop every thread to walk all of torch
             listener.listen(config.backlog)
             shown_host = f"[{address[0]}]" if family == socket.AF_INET6 else address[0]
             print(f"Serving {model} at http://{shown_host}:{listener.getsockname()[1]}/v1", file=sys.stderr, flush=True)

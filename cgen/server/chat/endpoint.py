@@ -1,13 +1,13 @@
 """Answer one chat request, for as long as its client listens."""
 
-import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
@@ -15,6 +15,7 @@ from cgen.core.reply import Reply
 from cgen.server.access import Access
 from cgen.server.backend import Backend
 from cgen.server.body import read_json
+from cgen.server.chat.choices import follow_choices
 from cgen.server.chat.request import Chat
 from cgen.server.chat.response import END_OF_STREAM, Completion
 from cgen.server.encoding import json_response, stream_event
@@ -46,11 +47,11 @@ class ChatEndpoint:
         start, status = time.perf_counter(), CLIENT_LEFT
         request, output = Request(scope, receive), _Output(scope, receive, send)
         try:
-            await self.access.check(request)
-            chat = Chat.parse(await read_json(request, self.max_body_bytes))
+            cache_scope = await self.access.check(request)
+            chat = Chat.parse(await read_json(request, self.max_body_bytes), cache_scope)
             self.check_model(chat.model)
             completion = Completion(self.name)
-            async with contextlib.aclosing(_items(self.engine, chat, receive)) as items:
+            async with contextlib.aclosing(follow_choices(self.engine, chat, receive)) as items:
                 async for index, item in items:
                     if isinstance(item, Reply):
                         completion.replies[index] = item
@@ -105,37 +106,4 @@ def _has_logprobs(item: Event | Reply) -> bool:
 
 async def _build(make: Callable[[], T], is_large: bool) -> T:
     """Megabytes of JSON would hold up the event loop; the usual few bytes are not worth a thread."""
-    return await asyncio.to_thread(make) if is_large else make()
-
-
-async def _items(engine: Backend, chat: Chat, receive: Receive) -> AsyncGenerator[tuple[int, Event | Reply], None]:
-    """The events and replies of all choices as they come. An error or a disconnect cancels the rest."""
-    inbox: asyncio.Queue[tuple[int, Event | Reply] | Exception] = asyncio.Queue()
-
-    async def follow(index: int) -> None:
-        try:
-            if chat.stream:
-                async for item in engine.astream(chat.messages, chat.tools, **chat.options_of(index)):
-                    inbox.put_nowait((index, item))
-            else:
-                inbox.put_nowait((index, await engine.agenerate(chat.messages, chat.tools, **chat.options_of(index))))
-        except Exception as error:
-            inbox.put_nowait(error)
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        inbox.put_nowait(ClientDisconnect())
-
-    tasks = [asyncio.create_task(follow(index)) for index in range(chat.n)] + [asyncio.create_task(watch())]
-    try:
-        num_left = chat.n
-        while num_left:
-            entry = await inbox.get()
-            if isinstance(entry, Exception):
-                raise entry
-            num_left -= isinstance(entry[1], Reply)
-            yield entry
-    finally:
-        for task in tasks:
-            task.cancel()
+    return await run_in_threadpool(make) if is_large else make()

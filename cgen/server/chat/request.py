@@ -26,6 +26,7 @@ IGNORED = frozenset(
 # Fields that cannot be honoured: the one value that asks for nothing, and what to do.
 UNSUPPORTED: dict[str, tuple[Any, str]] = {
     "audio": (None, "replies are text only"),
+    "cache_scope": (None, "the server sets it from the API key; use cache_salt"),
     "function_call": (None, "use tool_choice"),
     "functions": (None, "use tools"),
     "modalities": (["text"], "replies are text only"),
@@ -55,12 +56,12 @@ class Chat(BaseModel):
     options: dict[str, Any]
 
     @classmethod
-    def parse(cls, body: dict[str, Any]) -> Self:
-        own, options = {}, {}
+    def parse(cls, body: dict[str, Any], cache_scope: str | None) -> Self:
+        own, options = {}, {"cache_scope": cache_scope}
         for name, value in body.items():
             if value is None or name in IGNORED:
                 continue
-            if name in Request.model_fields:
+            if name in Request.model_fields and name not in UNSUPPORTED:
                 options[name] = value
             elif name in cls.model_fields and name != "options":
                 own[name] = value
@@ -73,7 +74,11 @@ class Chat(BaseModel):
         except pydantic.ValidationError as error:
             raise RequestError(first_problem(error)) from None
 
-    def options_of(self, index: int) -> dict[str, Any]:
+    def options_of(self, index: int, seconds_spent: float = 0) -> dict[str, Any]:
         """The options of one choice. With one seed for all, they would be copies."""
-        seed = Request.parse(self.options, {}).seed if index else None
-        return self.options if seed is None else self.options | {"seed": seed + index}
+        given = Request.parse({name: self.options.get(name) for name in ("seed", "timeout")}, {})
+        seed = None if given.seed is None else given.seed + index
+        timeout = given.timeout and given.timeout - seconds_spent
+        if timeout is not None and timeout <= 0:
+            raise TimeoutError(f"timeout: no reply within {given.timeout:g} s")
+        return self.options | {"seed": seed, "timeout": timeout}

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from cgen.core.reply import Logprob, Reply
@@ -64,8 +65,12 @@ class Completion:
 def _ending(reply: Reply) -> dict[str, Any]:
     if reply.logprobs is None:
         return {"logprobs": None, "finish_reason": reply.finish_reason}
-    tokens = [_logprob(token) | {"top_logprobs": list(map(_logprob, token.top_logprobs))} for token in reply.logprobs]
+    tokens = [partial(_token, token) for token in reply.logprobs]  # megabytes, so built only as they are encoded
     return {"logprobs": {"content": tokens, "refusal": None}, "finish_reason": reply.finish_reason}
+
+
+def _token(token: Logprob) -> dict[str, Any]:
+    return _logprob(token) | {"top_logprobs": list(map(_logprob, token.top_logprobs))}
 
 
 def _logprob(entry: Logprob) -> dict[str, Any]:

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import llguidance.hf
 import pytest
@@ -109,6 +110,37 @@ def test_a_bad_tool_file_is_named_with_the_place(content, cause, tmp_path):
     (path := tmp_path / "tools.json").write_bytes(content)
     with pytest.raises(ValueError, match=f"tools.json.*{cause}"):
         read_tools(path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "keys"),
+    [
+        ([], {}, []),
+        ([], {"CGEN_API_KEY": "a,b c"}, ["a,b c"]),
+        ([], {"CGEN_API_KEY": "a", "CGEN_API_KEYS": "b,c,"}, ["a", "b", "c"]),
+        (["--api-key", "b", "c", "--api-key", "d"], {"CGEN_API_KEY": "a"}, ["b", "c", "d"]),
+    ],
+)
+def test_serve_gathers_its_keys(flags, environment, keys, monkeypatch):
+    for name in ("CGEN_API_KEY", "CGEN_API_KEYS"):
+        monkeypatch.setenv(name, environment.get(name, ""))
+    monkeypatch.setattr("cgen.server.serve", serve := Mock())
+    assert main(["serve", *flags]) == 0
+    assert serve.call_args.args[3] == keys
+
+
+@pytest.mark.parametrize(
+    "command", ["run Hi --model {}", "serve --port 0 --model {}", "quantize {} {}", "check {}", "grammar {} --tools {}"]
+)
+def test_every_command_hands_its_revision_to_the_checkpoint(command, tools, monkeypatch, capsys):
+    def refuse(_, model, revision=None):
+        raise ValueError(f"{model} at {revision}")
+
+    monkeypatch.setattr("cgen.checkpoint.Checkpoint.__init__", refuse)
+    monkeypatch.setattr("signal.signal", Mock())
+    values = iter([SMALL, tools if "tools" in command else f"{tools}.out"])
+    assert main([*(next(values) if word == "{}" else word for word in command.split()), "--revision", "v1"]) == 1
+    assert f"{SMALL} at v1" in capsys.readouterr().err
 
 
 def test_output_cannot_steer_the_terminal():

@@ -122,6 +122,8 @@ def test_fields_that_ask_for_nothing_change_nothing(url):
         ({"temprature": 1}, "temprature"),
         ({"partial_calls": True}, "partial_calls"),
         ({"options": {}}, "options"),
+        ({"cache_scope": "mine"}, "cache_scope"),
+        ({"cache_salt": ""}, "cache_salt"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"n": 0}, "n"),
         ({"n": 17}, "n"),

@@ -1,15 +1,18 @@
 """Limits on the body, the key, browsers, and mounting."""
 
+import json
 import logging
+from unittest.mock import Mock
 
 import httpx
 import pytest
 from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
 import tiny
 from bench.harness.http_server import running
 from cgen.server import create_app
-from cgen.server.body import MAX_BODY_BYTES, MAX_DEPTH
+from cgen.server.body import BYTES_PER_VALUE, MAX_BODY_BYTES, MAX_DEPTH
 from chatting import HELLO, error_of, post
 
 JSON = {"content-type": "application/json"}
@@ -32,7 +35,7 @@ def nested(depth):
         (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', "surrogate"),
         (nested(MAX_DEPTH), "messages"),
         (nested(MAX_DEPTH + 1), "nested"),
-        (nested(200_000), "nested"),
+        (nested(100_000), "nested"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -45,6 +48,14 @@ def test_a_large_body_is_refused(url, is_chunked):
     content = b" " * (MAX_BODY_BYTES + 1)
     response = post(url, None, content=iter([content]) if is_chunked else content, headers=JSON)
     assert str(MAX_BODY_BYTES) in error_of(response, 413)["message"]
+
+
+@pytest.mark.parametrize("value", [0, "", "\\", '\\",[{', "é,"])
+def test_values_are_limited_and_the_text_in_them_is_not_counted(url, value):
+    limit = MAX_BODY_BYTES // BYTES_PER_VALUE
+    for body, status in [({"metadata": [value] * (limit - 1)}, 400), ({"metadata": [value] * limit}, 413)]:
+        error = error_of(post(url, None, content=json.dumps(body), headers=JSON), status)
+        assert ("JSON values" if status == 413 else "messages") in error["message"]
 
 
 def test_wrong_routes_have_openais_shape(url):
@@ -87,9 +98,35 @@ def test_the_key_guards_all_but_health(engine):
         assert post(url, HELLO, headers={"authorization": "Bearer secret", "host": "service.test"}).is_success
 
 
-def test_an_empty_key_is_not_taken_for_none(engine):
+def test_each_key_has_a_cache_scope_that_no_request_can_name(engine, monkeypatch):
+    monkeypatch.setattr(engine, "agenerate", spy := Mock(wraps=engine.agenerate))
+    with running(create_app(engine, api_key=["first", "second"])) as url:
+        for key in ("first", "second", "first"):
+            assert post(url, HELLO, headers={"authorization": f"Bearer {key}"}).is_success
+        first, second, again = (call.kwargs["cache_scope"] for call in spy.call_args_list)
+        assert first == again != second and "first" not in first
+        refusal = post(url, HELLO | {"cache_scope": first}, headers={"authorization": "Bearer second"})
+        assert error_of(refusal, 400)["param"] == "cache_scope"
+        error_of(post(url, HELLO, headers={"authorization": f"Bearer {first}"}), 401)
+
+
+@pytest.mark.parametrize("key", ["", [], ["secret", " "], [None], 1234])
+def test_an_empty_key_is_not_taken_for_none(engine, key):
     with pytest.raises(ValueError, match="api_key"):
-        create_app(engine, api_key="")
+        create_app(engine, api_key=key)
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [({}, 403), ({"allowed_hosts": ["*"]}, 403), ({"api_key": "secret"}, 200), ({"allow_unauthenticated": True}, 200)],
+)
+def test_beyond_loopback_a_mounted_app_needs_a_key_or_the_flag(engine, options, status):
+    service = FastAPI()
+    service.mount("/llm", create_app(engine, **options))
+    client = TestClient(service, "http://service.test")  # it opens no socket, and says that it arrived there
+    headers = {"host": "localhost", "authorization": "Bearer secret"}
+    assert client.get("/llm/v1/models", headers=headers).status_code == status
+    assert client.post("/llm/v1/chat/completions", json=HELLO, headers=headers).status_code == status
 
 
 def test_the_app_mounts_in_another_service(engine):

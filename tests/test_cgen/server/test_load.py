@@ -1,5 +1,7 @@
 """Disconnects, deadlines, overload, closing, and what the metrics say of them."""
 
+from unittest.mock import Mock
+
 import httpx
 import openai
 import pytest
@@ -24,8 +26,9 @@ def test_a_disconnect_cancels_the_work(url, engine, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_deadline_before_any_output_is_a_504(url, stream):
-    assert error_of(post(url, ENDLESS | {"timeout": 1e-6, "stream": stream}), 504)["code"] == "timeout"
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_deadline_before_any_output_is_a_504(url, stream, n):
+    assert error_of(post(url, ENDLESS | {"timeout": 1e-6, "stream": stream, "n": n}), 504)["code"] == "timeout"
 
 
 def test_a_full_engine_says_429_and_a_closed_one_503():
@@ -45,9 +48,34 @@ def test_a_full_engine_says_429_and_a_closed_one_503():
         error_of(httpx.get(f"{url}/health"), 503)
 
 
-def test_a_fault_is_a_500_that_keeps_its_details(url, engine, monkeypatch, caplog):
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_for_many_choices_is_refused_once(url, engine, monkeypatch, stream):
+    spies = {name: Mock(wraps=getattr(engine, name)) for name in ("agenerate", "astream")}
+    for name, spy in spies.items():
+        monkeypatch.setattr(engine, name, spy)
+    error_of(post(url, HELLO | {"messages": tiny.ask("word " * 9000), "n": 16, "stream": stream}), 400)
+    assert sum(spy.call_count for spy in spies.values()) == 1
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"tools": [tiny.FAN], "tool_choice": "set_fan", "max_tokens": 24}], ids=["text", "call"]
+)
+def test_many_choices_count_as_cached_only_what_was_cached_before(url, fields):
+    body = HELLO | fields | {"messages": tiny.ask(f"{len(fields)} is a new start. " * 12), "n": 3}
+    before = read_metrics(url)
+    new, known = (post(url, body).json()["usage"] for _ in range(2))
+    added = {name: value - before[name] for name, value in read_metrics(url).items()}
+    num_read = [usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] for usage in (new, known)]
+    assert num_read[0] > 60 > num_read[1]
+    assert added["cgen_first_token_seconds_count"] == 6
+    assert added["cgen_prompt_tokens_total"] == 6 * new["prompt_tokens"]
+    assert added["cgen_prompt_tokens_total"] - added["cgen_cached_tokens_total"] >= sum(num_read)
+
+
+@pytest.mark.parametrize("kind", [KeyError, BaseException])
+def test_a_fault_is_a_500_that_keeps_its_details(url, engine, monkeypatch, caplog, kind):
     async def fail(*_, **__):
-        raise KeyError("inner detail")
+        raise kind("inner detail")
 
     monkeypatch.setattr(engine, "agenerate", fail)
     assert "inner detail" not in error_of(post(url, HELLO), 500)["message"]
