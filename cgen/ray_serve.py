@@ -1,30 +1,39 @@
-"""The server on Ray Serve: a gateway that speaks HTTP, in front of replicas with one engine each."""
+"""The server on Ray Serve: a gateway that speaks HTTP, in front of replicas with one engine each.
+
+Ray does not promise to keep the names from `_private`, the router or `serve.status`. No other module uses them.
+"""
 
 import asyncio
 import contextlib
 import hashlib
 import json
+import os
+import threading
+import time
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import joblib
 from fastapi import FastAPI
 from ray import serve
-from ray.exceptions import RayActorError
+from ray._private.authentication.authentication_utils import is_token_auth_enabled
+from ray.exceptions import RayActorError, RayError
+from ray.serve._private.common import ReplicaState
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from cgen.core.limits import Limits
 from cgen.core.reply import Reply
-from cgen.core.request import Request
 from cgen.defaults import DEFAULT
 from cgen.errors import BusyError, ClosedError
 from cgen.server import create_app
+from cgen.server.access import Keys, checked_keys
 from cgen.server.failure import ENGINE_STATUSES
 from cgen_grammars import Event
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _NUM_ATTEMPTS = 3
+_HEALTH_SECONDS = 1
 
 
 def build_app(
@@ -32,7 +41,7 @@ def build_app(
     *,
     num_replicas: int = 1,
     num_gpus: float = 0,
-    api_key: str | None = None,
+    api_key: Keys = None,
     allow_unauthenticated: bool = False,
     allowed_hosts: Iterable[str] = (),
     **engine_options: Any,
@@ -41,8 +50,14 @@ def build_app(
 
     By default the replicas share out as many threads as this machine has cores.
     """
-    if not (api_key or allow_unauthenticated):
+    keys = checked_keys(api_key or None)
+    if not (keys or allow_unauthenticated):
         raise ValueError("Ray may listen beyond loopback; give an api_key, or allow_unauthenticated=True")
+    if not (is_token_auth_enabled() or allow_unauthenticated):
+        raise ValueError(
+            "Ray's token authentication is off, so anyone who can reach a replica's port can run code in it; "
+            "start Ray and this process with RAY_AUTH_MODE=token, or give allow_unauthenticated=True"
+        )
     if num_replicas < 1:
         raise ValueError(f"num_replicas: must be at least 1, not {num_replicas}")
     limits = Limits.parse({name: value for name, value in engine_options.items() if name in Limits.model_fields})
@@ -51,6 +66,7 @@ def build_app(
         Replica,
         num_replicas=num_replicas,
         ray_actor_options={"num_cpus": threads, "num_gpus": num_gpus},
+        health_check_period_s=_HEALTH_SECONDS,
         # Requests wait in Ray and not in an engine, so a full replica's share spills over to the others.
         max_ongoing_requests=limits.max_batch,
         max_queued_requests=max(1, limits.max_queue),
@@ -65,7 +81,7 @@ def build_app(
         # More than the replicas can hold, so that overload is answered with a 429 and does not wait in Ray's proxy.
         max_ongoing_requests=2 * (num_replicas * limits.max_batch + limits.max_queue) + 64,
     )
-    app_options = {"api_key": api_key or None, "allowed_hosts": list(allowed_hosts)}
+    app_options = {"api_key": keys, "allow_unauthenticated": not keys, "allowed_hosts": list(allowed_hosts)}
     return gateway.bind(model, replicas.bind(model, engine_options | {"threads": threads}), app_options)
 
 
@@ -80,9 +96,15 @@ class Replica:
 
         self._engine = Engine(model, **engine_options)
 
+    async def check_health(self) -> None:
+        """Go down with the engine. Ray takes a dead process out of its rotation at once, and an error only later."""
+        if self._engine.is_closed:
+            os._exit(1)
+
     async def answer(
         self, messages: Any, tools: Any, options: dict[str, Any], is_streamed: bool
     ) -> AsyncIterator[Event | Reply | Exception]:
+        await self.check_health()
         try:
             if is_streamed:
                 async for item in self._engine.astream(messages, tools, **options):
@@ -105,10 +127,19 @@ class Replicas:
     """All the replicas, in the shape of one engine."""
 
     load = None  # Ray's own metrics cover its queues
-    is_closed = False
+    is_closed = True  # while no replica is up
 
     def __init__(self, model: str, handle: DeploymentHandle) -> None:
         self.model, self._handle = model, handle
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        """Ask Ray, since a probe of our own would wait in the queue behind requests."""
+        while True:
+            with contextlib.suppress(RayError, RayServeException, KeyError):  # replicas outlive Ray's controller
+                deployments = serve.status().applications[self._handle.app_name].deployments
+                self.is_closed = not deployments[self._handle.deployment_name].replica_states.get(ReplicaState.RUNNING)
+            time.sleep(_HEALTH_SECONDS)
 
     async def agenerate(self, messages: Any, tools: Any = None, **options: Any) -> Reply:
         (reply,) = [item async for item in self._follow(messages, tools, options, is_streamed=False)]
@@ -121,7 +152,7 @@ class Replicas:
     async def _follow(
         self, messages: Any, tools: Any, options: dict[str, Any], is_streamed: bool
     ) -> AsyncIterator[Event | Reply]:
-        timeout = Request.parse(options, {}).timeout  # kept here too, since it covers the wait for a replica
+        timeout = options["timeout"]  # kept here too, since it covers the wait for a replica
         deadline = timeout and asyncio.get_running_loop().time() + timeout
         handle = self._handle.options(method_name="answer", stream=True, session_id=_routing_key(tools))
         for attempt in range(1, _NUM_ATTEMPTS + 1):

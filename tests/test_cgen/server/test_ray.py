@@ -1,8 +1,11 @@
 """Two replicas on a local Ray instance that stays on loopback."""
 
+import os
 import shlex
 import socket
+import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -69,11 +72,26 @@ def replicas():
     return [ray.get_actor(**name) for name in names]
 
 
+def health(url):
+    return httpx.get(f"{url}/health").status_code
+
+
 def test_a_key_or_the_flag_is_needed():
     from cgen.ray_serve import build_app
 
     with pytest.raises(ValueError, match="api_key"):
         build_app(tiny.SMALL)
+    assert build_app(tiny.SMALL, api_key=["first", "second"])  # Ray's token is on by default
+
+
+def test_ray_without_its_token_is_refused_unless_the_flag_is_given():
+    """Ray reads its mode once, so that takes a new process. It starts no cluster."""
+    program = "from cgen.ray_serve import build_app as b; b(api_key='k', allow_unauthenticated=True); print('built')"
+    environment = os.environ | {"RAY_AUTH_MODE": "disabled"}
+    result = subprocess.run(
+        [sys.executable, "-c", f"{program}; b(api_key='k')"], env=environment, capture_output=True, text=True
+    )
+    assert result.stdout == "built\n" and "RAY_AUTH_MODE=token" in result.stderr
 
 
 def test_ray_listens_on_loopback_only(ray_url):
@@ -83,7 +101,7 @@ def test_ray_listens_on_loopback_only(ray_url):
 
 
 def test_errors_keep_their_status_and_message(ray_url):
-    assert httpx.get(f"{ray_url}/health").is_success
+    wait_until(lambda: health(ray_url) == 200)
     assert httpx.get(f"{ray_url}/metrics").is_success
     assert error_of(post(ray_url, HELLO | {"tool_choice": "required", "stream": True}), 400)["param"] == "tool_choice"
     error_of(post(ray_url, ENDLESS | {"timeout": 0.2}), 504)
@@ -99,18 +117,32 @@ def test_a_tool_list_returns_to_the_replica_that_cached_it(ray_url):
         assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] <= 32
 
 
-def test_overload_and_a_killed_replica(ray_url):
-    import ray
+def test_many_choices_count_the_prompt_once(ray_url):
+    body = HELLO | {"messages": tiny.ask("Count on. " * 20), "n": 2, "logit_bias": ENDLESS["logit_bias"]}
+    usage = post(ray_url, body).json()["usage"]
+    assert usage["completion_tokens"] == 8
+    assert 60 < usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] < 120
+
+
+def test_overload_and_a_dead_engine(ray_url):
+    def close_engine(_):
+        import gc
+
+        import cgen
+
+        gc.unfreeze()  # Ray hides a replica's first objects from the collector
+        next(each for each in gc.get_objects() if type(each) is cgen.Engine).close()
 
     client = openai.OpenAI(base_url=f"{ray_url}/v1", api_key="unused", max_retries=0, timeout=120)
     streams = [client.chat.completions.create(**ENDLESS, stream=True) for _ in range(2 * MAX_BATCH)]
     call = HELLO | {"tools": [tiny.FAN], "tool_choice": "set_fan", "max_tokens": 96}
-    has_killed = False
+    has_killed, deadline = False, time.monotonic() + 100
 
     def read(stream):
         try:
             with stream:
                 for _ in stream:
+                    assert time.monotonic() < deadline, "no stream was ended"
                     if has_killed and sum(reader.done() for reader in readers) >= MAX_BATCH:
                         return "alive"
         except openai.APIError as error:
@@ -120,7 +152,7 @@ def test_overload_and_a_killed_replica(ray_url):
         readers = [pool.submit(read, stream) for stream in streams]
         waiting = [pool.submit(post, ray_url, call) for _ in range(MAX_QUEUE + 1)]
         wait_until(lambda: any(answer.done() for answer in waiting))
-        ray.kill(replicas()[0])
+        replicas()[0].__ray_call__.remote(close_engine)
         has_killed = True
         assert sorted(reader.result() for reader in readers) == ["alive"] * MAX_BATCH + ["unavailable"] * MAX_BATCH
         answers = sorted((answer.result() for answer in waiting), key=lambda answer: answer.status_code)
@@ -129,14 +161,19 @@ def test_overload_and_a_killed_replica(ray_url):
     assert all(answer.json()["choices"][0]["finish_reason"] == "tool_calls" for answer in answers[:2])
 
 
-def test_a_reply_not_yet_begun_survives_its_replica(ray_url):
+def test_a_reply_not_yet_begun_survives_its_replica_and_health_shows_the_gap(ray_url):
     import ray
 
     with ThreadPoolExecutor() as pool:
         answers = [pool.submit(post, ray_url, ENDLESS | {"max_tokens": 120}) for _ in range(MAX_QUEUE)]
 
         def busy():
-            return [actor for actor in replicas() if ray.get(actor.get_num_ongoing_requests.remote())]
+            counts = [actor.get_num_ongoing_requests.remote() for actor in replicas()]
+            return any(ray.get(ray.wait(counts, num_returns=len(counts), timeout=0.1)[0]))  # a new one is silent
 
-        ray.kill(wait_until(busy)[0])
+        wait_until(busy)
+        for actor in replicas():
+            ray.kill(actor)
+        wait_until(lambda: health(ray_url) == 503)
         assert [answer.result().json()["usage"]["completion_tokens"] for answer in answers] == [120] * len(answers)
+    wait_until(lambda: health(ray_url) == 200)
