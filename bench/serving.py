@@ -52,6 +52,11 @@ def unstoppable(model: str) -> dict[str, Any]:
     return {"logit_bias": dict.fromkeys(checkpoint.stop_ids(checkpoint.load_tokenizer(), ()), -100)}
 
 
+def talker(model: str) -> dict[str, Any]:
+    """A request for a long, steady stream."""
+    return body(ANGLES[1].format(TOPICS[0]), 2000, stream=True, temperature=1, seed=0, **unstoppable(model))
+
+
 def timed(work: Callable[[Item], Result], items: Sequence[Item], num_clients: int) -> tuple[float, list[Result]]:
     """Each client takes the next item as soon as it is done with its last."""
     start = time.perf_counter()
@@ -160,13 +165,12 @@ def long_prompt(options: argparse.Namespace) -> list[Row]:
     question = tokenizer.decode(
         tokenizer.encode(text, add_special_tokens=False, verbose=False)[: options.prompt_tokens]
     )
-    talker = body(ANGLES[1].format(TOPICS[0]), 2000, stream=True, temperature=1, seed=0, **unstoppable(options.model))
     with (
         serving(options.model, threads=options.threads) as (url, _),
         connect(url) as connection,
         ThreadPoolExecutor(1) as pool,
     ):
-        send(connection, talker)
+        send(connection, talker(options.model))
         arrivals = (time.perf_counter() for line in connection.getresponse() if b'"content"' in line)
         gaps = (after - before for before, after in itertools.pairwise(arrivals))
         alone = list(itertools.islice(gaps, 20))

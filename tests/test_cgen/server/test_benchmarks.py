@@ -18,9 +18,16 @@ def test_each_kind_of_soak_request_gets_what_it_expects(url, kind):
 
 def test_the_soak_notices_wrong_answers(url):
     call = soak.probe("call", random.Random(0))
-    cut_off = soak.Probe(call.kind, call.body | {"max_tokens": 1}, task=call.task)
+    cut_off = soak.Probe(call.kind, call.body | {"max_tokens": 1}, values=call.values)
+    assert soak.outcome(url, soak.Probe(call.kind, call.body, values=[-1])) == "FAULT: a wrong answer"
     assert soak.outcome(url, cut_off) == "FAULT: a wrong answer"
     assert soak.outcome(url, soak.Probe("text", b"{")) == "FAULT: status 400"
+
+
+def test_the_soak_watches_another_client_beside_a_dear_request(url):
+    row = soak.beside_a_stream(url, serving.talker(soak.SMALL), soak.probe("many values", random.Random(0)))
+    assert row["outcome"] == "413" and row["health"] > 0
+    assert soak.held_at_rest(url) == 0
 
 
 def test_no_question_comes_twice():
