@@ -1,4 +1,11 @@
-"""The manual's examples run, with a small model in place of the one that they name, and its links resolve."""
+"""The manual's examples run as they are written, on the default model, and its links resolve.
+
+These are substituted, to save time and to stay on this machine:
+- One engine of the default model serves every `Engine(...)`, whose arguments are only checked, and is never closed.
+- transformers' `from_pretrained` gets SmolLM2-135M, and outlines does not compile.
+- A `timeout` is ten minutes, so that a busy machine fails nothing.
+- `cgen serve` and Ray's `serve.run` start nothing, and a URL leads to a server over the one engine.
+"""
 
 import ast
 import asyncio
@@ -6,6 +13,7 @@ import inspect
 import re
 import shlex
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -21,7 +29,6 @@ from tiny import SMALL
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
-HUB_NAME = re.compile(r"MODEL|[\w-]+/[\w.-]*\d[BM]\b[\w.-]*")
 
 
 def blocks(page, language):
@@ -33,21 +40,13 @@ def prose(page):
 
 
 class SharedEngine(cgen.engine.Engine):
-    """Outlives each example. Its replies are short, and it calls a tool where a larger model would choose to."""
-
     def close(self, grace=0):
-        pass
-
-    def _sequence(self, messages, tools, options, start):
-        is_asked = tools and messages[-1]["role"] == "user"
-        defaults = {"tool_choice": "required", "parallel_tool_calls": False} if is_asked else {}
-        given = {name: value for name, value in options.items() if value is not None and name != "timeout"}
-        return super()._sequence(messages, tools, defaults | {"max_tokens": 48} | given, start)
+        """It outlives each example."""
 
 
 @pytest.fixture(scope="module")
 def engine():
-    engine = SharedEngine(SMALL)
+    engine = SharedEngine()
     yield engine
     super(SharedEngine, engine).close()
 
@@ -69,9 +68,11 @@ def stand_ins(engine, monkeypatch, tmp_path):
 
     monkeypatch.setattr(cgen.engine, "Engine", shared_engine)
     monkeypatch.setattr(cgen.engine, "_last_engine", None)
-    monkeypatch.setattr(cgen.server, "serve", inspect.signature(cgen.server.serve).bind)  # `url` is the one server
+    monkeypatch.setattr(cgen.server, "serve", inspect.signature(cgen.server.serve).bind)
+    monkeypatch.setattr("ray.serve.run", Mock())
     monkeypatch.setattr(catalog, "_BY_NAME", dict(catalog._BY_NAME))
     monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setenv("CGEN_API_KEY", "secret")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (tmp_path / "docs").symlink_to(ROOT / "docs")
     monkeypatch.chdir(tmp_path)
@@ -80,14 +81,17 @@ def stand_ins(engine, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_a_pages_python_runs_from_top_to_bottom(page, stand_ins, url):
+def test_a_pages_python_runs_from_top_to_bottom(page, stand_ins, url, capsys):
     namespace = {"__name__": "example"}
     for source in blocks(page, "python"):
-        source = re.sub(r"http://[\w.]+:\d+", url, source.replace(cgen.DEFAULT, SMALL))
+        source = source.replace(f'from_pretrained("{cgen.DEFAULT}"', f'from_pretrained("{SMALL}"')
+        source = re.sub(r"timeout=\d+", "timeout=600", re.sub(r"http://[\w.]+:\d+", url, source))
         code = compile(source, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        # tests/test_cgen/server/test_ray.py runs Ray, under settings that keep it on this machine.
-        if not re.search(r"\bray\b", source) and inspect.iscoroutine(result := eval(code, namespace)):
+        if inspect.iscoroutine(result := eval(code, namespace)):
             asyncio.run(result)
+        printed = capsys.readouterr().out.splitlines()
+        for shown in re.findall(r"(?m)^print\(.*\)  # (.*)", source):
+            assert shown in printed
 
 
 @pytest.mark.parametrize(
@@ -104,7 +108,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, stand_ins, url):
 )
 def test_a_command_succeeds(line, stand_ins, capsys):
     words = shlex.split(line.partition(" > ")[0], comments=True)[1:]
-    assert main([SMALL if HUB_NAME.fullmatch(word) else word for word in words]) == 0, capsys.readouterr().err
+    assert main(words) == 0, capsys.readouterr().err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
