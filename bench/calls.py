@@ -5,23 +5,26 @@ import contextlib
 import functools
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 import cgen
-from bench.data import workload
+from bench.data import conversations, workload
+from bench.data.conversations import KINDS, Conversation
 from bench.data.workload import Task
 from bench.harness import command
 from bench.harness.journal import Condition, Journal
 from bench.harness.sides import Cgen, LlamaCpp, Outcome, Prompts, Sampling, Side, warm_up
 from bench.peers import model_card, transformers_generate
-from bench.report import plot, summary, tables
+from bench.report import plot, summary, tables, verdicts
 
 ROWS = ("regex", "card", "transformers", "outlines")
 MODES = ("cold", "cached")
+UNTIMED = Condition("cached", 0.0)
+TEXT_TOKENS = 48  # enough to judge most replies in text
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -42,7 +45,17 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--temperatures", nargs="+", type=float, default=[0.0], help="other engines run at the first only")
     add("--max-tokens", type=command.positive, default=256, help="a longer reply is cut off, and fails (default 256)")
     add("--dialect", help="in place of the one that cgen finds")
+    add("--reasoning-effort", help="such as none, for a model that thinks by default")
+    add("--kinds", nargs="*", choices=KINDS, help="everyday conversations in place of BFCL: these kinds, or all")
+    add("--per-kind", type=command.positive, metavar="N", help="at most this many conversations of each kind")
+    add("--tuning", action="store_true", help="the conversations for tuning, in place of the held-out ones")
     options = parser.parse_args(arguments)
+    if not options.kinds and (options.kinds == [] or options.per_kind or options.tuning):
+        options.kinds = KINDS
+    if (options.kinds or options.reasoning_effort) and (options.llama_server or set(options.rows) - {"regex"}):
+        parser.error("--kinds and --reasoning-effort run beside the regex row only")
+    if options.kinds and (options.requests or options.temperatures != [0]):
+        parser.error("--kinds brings its own requests and is greedy: leave out --requests and --temperatures")
     if not all(0 <= temperature < float("inf") for temperature in options.temperatures):
         parser.error("--temperatures: each must be 0 or more")
     return options
@@ -136,7 +149,8 @@ def measure(options: argparse.Namespace, conditions: list[Condition], tasks: lis
                 sides = {name: lineup.side(name, is_cached, stack) for name in needed}
                 num_done = len(tasks) - len(plan)
                 for task, names in tqdm(plan, str(condition), len(tasks), initial=num_done, unit="request"):
-                    sampling = Sampling(options.max_tokens, condition.temperature, options.seed + int(task.key[:7], 16))
+                    seed = options.seed + int(task.key[:7], 16)
+                    sampling = Sampling(options.max_tokens, condition.temperature, seed, options.reasoning_effort)
                     outcomes = {name: attempt(sides[name], task, sampling, is_cached) for name in names}
                     journal.add(condition, task.key, outcomes)
 
@@ -162,16 +176,57 @@ def report(options: argparse.Namespace, conditions: list[Condition], tasks: list
     print(markdown, end="")
 
 
+def converse(side: Side, task: Conversation, sampling: Sampling) -> Outcome:
+    """Where text is due, a short reply is tried first. It stands unless the cut leaves its verdict open."""
+    if not task.needs_call and sampling.max_tokens > TEXT_TOKENS:
+        outcome = attempt(side, task, replace(sampling, max_tokens=TEXT_TOKENS), is_cached=False)
+        if not outcome.is_cut_off or verdicts.verdict(task, outcome) == "right":
+            return outcome
+    return attempt(side, task, sampling, is_cached=False)
+
+
+def run_conversations(options: argparse.Namespace, journal: Journal) -> None:
+    """Nothing is timed, so the rows share one engine and its cache."""
+    tasks = conversations.load(options.kinds, options.per_kind, options.tuning)
+    rows = dict.fromkeys(["cgen", *options.rows])
+    sampling = Sampling(options.max_tokens, reasoning_effort=options.reasoning_effort)
+    if left := [task for task in tasks if not journal.get(UNTIMED, task.key).keys() >= rows.keys()]:
+        with cgen.Engine(options.model, dialect=options.dialect, threads=options.threads) as engine:
+            for task in tqdm(left, total=len(tasks), initial=len(tasks) - len(left), unit="request"):
+                outcomes = {row: converse(Cgen(engine, constrain=row == "cgen"), task, sampling) for row in rows}
+                journal.add(UNTIMED, task.key, outcomes)
+    replies = [
+        {"id": task.id, "kind": task.kind, "row": row, "verdict": verdicts.verdict(task, outcome)} | asdict(outcome)
+        for task in tasks
+        for row, outcome in journal.get(UNTIMED, task.key).items()
+        if row in rows
+    ]
+    setting, figures = command.setting(options), verdicts.tally(replies)
+    title = f"{'Tuning' if options.tuning else 'Held-out'} conversations, model-labelled, greedy"
+    markdown = f"{command.caption(setting)}. Brackets hold 95% confidence intervals.\n\n"
+    markdown += verdicts.kinds_table(title, figures)
+    tables.save(options.out, "kinds", {"setting": setting, "figures": figures, "replies": replies}, markdown)
+    print(markdown, end="")
+
+
+def open_journal(options: argparse.Namespace) -> Journal:
+    fixed = {name: getattr(options, name) for name in ("max_tokens", "seed", "dialect", "reasoning_effort")}
+    journal = Journal(options.out / "journal.jsonl", command.setting(options) | fixed)
+    print(f"Results go to {options.out}; name it as --out to resume.", file=sys.stderr)
+    return journal
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     with command.plain_errors():
+        if options.kinds:
+            run_conversations(options, open_journal(options))
+            return
         tasks = choose_tasks(options)
         conditions = list(
             dict.fromkeys(Condition(mode, each) for mode in options.modes for each in options.temperatures)
         )
-        fixed = {name: getattr(options, name) for name in ("max_tokens", "seed", "dialect")}
-        journal = Journal(options.out / "journal.jsonl", command.setting(options) | fixed)
-        print(f"Results go to {options.out}; name it as --out to resume.", file=sys.stderr)
+        journal = open_journal(options)
         measure(options, conditions, tasks, journal)
         report(options, conditions, tasks, journal)
 

@@ -13,7 +13,7 @@ KINDS = ("small_talk", "missing_argument", "irrelevant", "call", "after_result")
 
 class Conversation(Task):
     kind: str
-    facts: list[str] = []  # after a result, the answer gives one of these
+    facts: tuple[str, ...] = ()  # after a result, the answer gives one of these
 
 
 def load(kinds: Collection[str] = KINDS, per_kind: int | None = None, tuning: bool = False) -> list[Conversation]:
@@ -33,7 +33,7 @@ def _conversation(name: str, kind: str, case: Any, tool_list: dict[str, Any]) ->
     turns = zip(itertools.cycle(["user", "assistant"]), [said] if isinstance(said, str) else said)
     system = [("system", tool_list["system"])] if "system" in tool_list else []
     messages: list[dict[str, Any]] = [{"role": role, "content": text} for role, text in [*system, *turns]]
-    facts = []
+    facts = ()
     if kind == "after_result":
         tool, arguments, result, facts = labels
         call = {"id": "call00001", "type": "function", "function": {"name": tool, "arguments": json.dumps(arguments)}}

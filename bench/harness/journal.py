@@ -32,11 +32,11 @@ class Journal:
                 if number > 1:
                     outcomes = {side: Outcome(**fields) for side, fields in entry["outcomes"].items()}
                     self._entries[Condition(*entry["condition"]), entry["key"]] = outcomes
-                changed = [name for name in settings if number == 1 and entry[name] != settings[name]]
-            except (ValueError, KeyError, TypeError):
+                changed = [name for name in settings if number == 1 and entry.get(name) != settings[name]]
+            except (ValueError, KeyError, TypeError, AttributeError):
                 raise BenchError(f"{path}:{number}: damaged; name another --out") from None
             if changed:
-                raise BenchError(f"{path} was started with {changed[0]} {entry[changed[0]]}; name another --out")
+                raise BenchError(f"{path} was started with {changed[0]} {entry.get(changed[0])}; name another --out")
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             file.truncate(len(whole))

@@ -19,11 +19,13 @@ class Sampling:
     max_tokens: int
     temperature: float = 0
     seed: int = 0
+    reasoning_effort: str | None = None  # only sides that run on cgen's engine follow it
 
 
 @dataclass(frozen=True)
 class Outcome:
     text: str = ""
+    content: str = ""  # what a user is shown, without reasoning or calls; from cgen's engine only
     dialect: str = ""
     is_cut_off: bool = False
     seconds: float = 0
@@ -61,6 +63,7 @@ class Cgen:
         return Outcome(
             seconds=time.perf_counter() - start,
             text=reply.text,
+            content=reply.content or "",
             dialect=self.engine.dialect.name,
             is_cut_off=reply.finish_reason == "length",
             first_token_seconds=reply.stats.first_token_seconds,

@@ -1,11 +1,14 @@
 """The benchmark as a user runs it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 import cgen
 from bench import calls
+from bench.data import conversations
+from bench.harness.sides import Outcome, Sampling
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 REQUESTS = [
@@ -39,6 +42,36 @@ def test_a_run_reports_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(cgen, "Engine", lambda *_, **__: pytest.fail("a finished run loads no model"))
     calls.main(arguments)
     assert json.loads((out / "calls.json").read_text()) == results
+
+
+def test_conversations_share_the_cache_and_resume(tmp_path, monkeypatch):
+    arguments = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--out", str(tmp_path), "--threads", "1"]
+    arguments += ["--kinds", "small_talk", "after_result", "--per-kind", "1", "--tuning", "--max-tokens", "8"]
+    calls.main(arguments)
+
+    results = json.loads((tmp_path / "kinds.json").read_text())
+    assert [(each["kind"], each["row"], each["cases"]) for each in results["figures"]] == [
+        (kind, row, 1) for kind in ("small_talk", "after_result") for row in ("cgen", "regex only")
+    ]
+    assert all(reply["text"] and not reply["error"] for reply in results["replies"])
+    assert [reply["num_cached_tokens"] > 100 for reply in results["replies"]] == [False, True, True, True]
+    assert "Invented call" in (tmp_path / "kinds.md").read_text()
+
+    monkeypatch.setattr(cgen, "Engine", lambda *_, **__: pytest.fail("a finished run loads no model"))
+    calls.main(arguments)
+    assert json.loads((tmp_path / "kinds.json").read_text()) == results
+
+
+@pytest.mark.parametrize(("kind", "limits"), [("small_talk", [48]), ("missing_argument", [48, 256]), ("call", [256])])
+def test_a_short_reply_is_written_again_only_if_its_verdict_is_open(kind, limits):
+    asked = []
+
+    def answer(task, sampling):
+        asked.append(sampling.max_tokens)
+        return Outcome(text="Well, so", content="Well, so", dialect="hermes", is_cut_off=True)
+
+    calls.converse(SimpleNamespace(answer=answer), conversations.load([kind])[0], Sampling(256))
+    assert asked == limits
 
 
 def test_a_missing_file_gives_one_line(tmp_path):
