@@ -57,7 +57,7 @@ def loaded(options: argparse.Namespace, model: str, path: Path, speculate: bool)
 
 
 def decoding_ms(options: argparse.Namespace, model: str, path: Path) -> float:
-    """The fastest of some replies, since the machine's memory is slower for seconds at a time."""
+    """The fastest of some replies, which other work on the machine disturbed least."""
     with loaded(options, model, path, speculate=False) as side:
         no_stop, sampling = dict.fromkeys(Prompts(side.engine).stop_ids, -100), Sampling(options.output_tokens)
         return 1000 / max(decoding_rate(side.answer(chat(text), sampling, logit_bias=no_stop)) for text in PROSE)

@@ -2,6 +2,9 @@
 
 The config gives the kinds, and a layer's own tensors say which one it has, if any. Targets and ignore lists are not
 read: they use the names of the program that wrote them, which multimodal and renamed checkpoints do not store.
+
+compressed-tensors could parse and quantize, but its import would slow every start and its quantizer takes several times
+as long. The tests hold both jobs to its results.
 """
 
 import math

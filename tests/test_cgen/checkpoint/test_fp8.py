@@ -1,9 +1,13 @@
 """The FP8 formats that people publish: what loads, and what is refused. test_parity.py has the gates."""
 
+import contextlib
 import re
 
 import pytest
 import torch
+from compressed_tensors.quantization.lifecycle.forward import quantize
+from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
+from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file
 from transformers import LlamaConfig
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -13,7 +17,7 @@ import families
 import tiny
 import variants
 from cgen.checkpoint import Checkpoint
-from cgen.checkpoint.fp8 import describe, stored_scheme
+from cgen.checkpoint.fp8 import FLOATS, describe, quantize_weight, stored_scheme
 from cgen.checkpoint.weights import Weights
 from cgen.model.hf.assemble import assemble
 from cgen_kernels import cpu
@@ -87,6 +91,27 @@ def test_a_published_config_is_described(name, tmp_path):
 def test_other_arithmetic_is_refused_by_name(settings, cause, tmp_path):
     with pytest.raises(cgen.ModelError, match=cause):
         stored_scheme(declaring(settings, tmp_path))
+
+
+def test_of_all_the_library_s_presets_just_the_fp8_ones_are_read(tmp_path):
+    read = {}
+    for preset in PRESET_SCHEMES:
+        settings = compressed("FP8", config_groups={"g": variants.group(preset).model_dump(mode="json")})
+        with contextlib.suppress(cgen.ModelError):
+            (read[preset],) = stored_scheme(declaring(settings, tmp_path))
+    assert read == {"FP8": ("tensor", True), "FP8_DYNAMIC": ("channel", False), "FP8_BLOCK": ("block", False)}
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_weights_get_the_scales_and_codes_that_the_library_gives(dtype):
+    weight, settings = (
+        torch.randn(300, 200, generator=torch.manual_seed(0)).to(dtype),
+        variants.group("FP8_DYNAMIC").weights,
+    )
+    expected, _ = calculate_qparams(*weight.aminmax(dim=1, keepdim=True), settings)
+    codes, scales = quantize_weight(weight)
+    assert torch.equal(scales, expected)
+    assert torch.equal(codes.float(), quantize(weight.float(), expected.float(), None, settings, dtype=FP8).float())
 
 
 def by_hand(source, folder, settings, layers=r"_proj\.weight$"):
