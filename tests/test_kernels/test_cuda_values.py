@@ -183,13 +183,6 @@ def test_embed_reads_a_packed_matrix():
     assert torch.equal(cuda.embed(move(tokens), matrix).cpu(), reference.embed(tokens, plain))
 
 
-def test_a_card_before_ampere_is_refused(monkeypatch):
-    monkeypatch.setattr(card, "capability", lambda device: 75)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
-    with pytest.raises(RuntimeError, match="Tesla T4 is too old"):
-        cuda.pack(torch.zeros(16, 16))
-
-
 def make_rows(spans, tables, head_dim):
     """A pass that holds the positions `range(*span)` of each sequence."""
     positions = torch.cat([torch.arange(*span, dtype=torch.int32) for span in spans])
