@@ -73,20 +73,21 @@ def _matches(grammar: str) -> Check:
 
 
 def cgen_mask(schema: dict[str, Any]) -> Check:
-    turn = Turn(answer_schema=schema, reasoning="off")
+    # A bare Schema takes keys in any order, as a tool's arguments do.
+    turn = Turn(answer_schema=Schema(json.dumps(schema), "schema"), reasoning="off")
     dialect = catalog.find("hermes")
     Constraint(BYTES, dialect, turn)
     return lambda text: Constraint(BYTES, dialect, turn).accepts(text.encode())
 
 
 def cgen(schema: dict[str, Any]) -> Check:
-    mask, check = cgen_mask(schema), Schema(schema, "schema")
+    mask, check = cgen_mask(schema), Schema(json.dumps(schema), "schema")
     return lambda text: mask(text) and check.find_fault(text) is None
 
 
 def cgen_left_open(schema: dict[str, Any]) -> Check:
     """cgen without its closing of objects, to tell what that rule alone refuses."""
-    check, rules = Schema(schema, "schema", close_objects=False), Rules(Detail.FULL)
+    check, rules = Schema(json.dumps(schema), "schema", close_objects=False), Rules(Detail.FULL)
     check.require_satisfiable()
     mask = _matches(rules.text(JSON.value_rule(rules, check.shape)))
     return lambda text: mask(text) and check.find_fault(text) is None

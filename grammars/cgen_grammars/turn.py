@@ -1,7 +1,10 @@
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from cgen_grammars.errors import RequestError
+from cgen_grammars.schema.budget import budget
+from cgen_grammars.schema.schema import Schema
 from cgen_grammars.tools.tool import Tool
 
 Choice = Literal["auto", "required", "none"]
@@ -16,7 +19,7 @@ class Turn:
     choice: Choice = "auto"
     named: str | None = None  # exactly one call, of this tool
     parallel: bool = True
-    answer_schema: dict[str, Any] | type | None = None  # a JSON Schema or a pydantic model, for the text answer only
+    answer_schema: dict[str, Any] | type | Schema | None = None  # for the text answer only; a type is a pydantic model
     reasoning: ReasoningState = "optional"
     builtin_tools: frozenset[str] | None = None  # the tools that may use a form for built-in tools; None is all
 
@@ -47,6 +50,17 @@ class Turn:
             'tool_choice: use "auto", "none", "required", a tool\'s name '
             'or {"type": "function", "function": {"name": ...}}'
         )
+
+    @functools.cached_property
+    @budget()
+    def schemas(self) -> dict[str, Schema]:
+        """Each tool's schema, by name."""
+        return {tool.name: Schema.of_tool(tool) for tool in self.tools}
+
+    @functools.cached_property
+    def answer(self) -> Schema | None:
+        given = self.answer_schema
+        return given if given is None or isinstance(given, Schema) else Schema.of_answer(given)
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:

@@ -1,7 +1,8 @@
 """Follow one turn's grammar, token by token."""
 
-import dataclasses
+import contextlib
 import re
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -9,8 +10,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from cgen_grammars.errors import GrammarError, RequestError
-from cgen_grammars.mask.grammar import build_grammar
+from cgen_grammars.mask.grammar import NO_FORCING, build_grammar
 from cgen_grammars.mask.vocabulary import Vocabulary
+from cgen_grammars.schema.budget import OverBudgetError, budget, compiling, spend
 from cgen_grammars.syntax.declaration import Declaration
 from cgen_grammars.syntax.rules import Detail
 from cgen_grammars.turn import Turn
@@ -20,14 +22,20 @@ T = TypeVar("T")
 # Every tool's name and every key of an object is an item in one row of the parser.
 _LIMITS = LLParserLimits(
     max_items_in_row=100_000,
-    step_max_items=1_000_000,
-    initial_lexer_fuel=10_000_000,
-    step_lexer_fuel=1_000_000,
+    step_max_items=150_000,
+    initial_lexer_fuel=4_000_000,
+    step_lexer_fuel=500_000,
+    max_lexer_states=50_000,
     precompute_large_lexemes=False,
     verbose_errors=False,
 )
 _REFUSED_TOKEN = re.compile(r"doesn't satisfy the grammar|out of range|stopped")
-_TOO_MANY_SYMBOLS = "grammar.symbols.len()"
+# The matcher runs on the engine's thread, and counts its work only within one step. Most tokens take microseconds.
+_TOKEN_SECONDS = 0.003
+_STEP_SECONDS = 0.001  # for asking, which may never lead to a token
+_MAX_SECONDS_BEHIND = 0.15
+_FAILURE_STEPS = 400_000  # a compile that fails may have used all its fuel
+_LOOSENING_STEPS = 50_000  # other requests wait for it
 _BYTES_PER_STEP = 64  # the matcher's limits are for one step
 
 
@@ -43,13 +51,22 @@ class Constraint:
         starts = {re.escape(text[:end]) for text in self._markers.values() for end in range(1, len(text))}
         self._find_marker_start = re.compile(b"(?:%s)\\Z" % b"|".join(sorted(starts))).search
         self._tokens: list[int] = []
-        self._detail = Detail.FULL
-        self._matcher = self._compile(turn)
-        while self._matcher.is_error():
-            if _TOO_MANY_SYMBOLS in self._matcher.get_error():
-                raise RequestError("tools: the schemas hold too many objects and arrays for one grammar; offer fewer")
-            if not self._loosen():
-                raise self._refusal()
+        self._num_at_mask = 0  # the tokens before the mask that the matcher remembers
+        self._token_seconds = _TOKEN_SECONDS * max(vocabulary.size / 128_000, 1)
+        self._seconds_behind = 0.0
+        self._grammar = ""
+        self._matcher: LLMatcher
+        with compiling("tools" if turn.tools else "response_format"):
+            for self._detail in (Detail.FULL, Detail.PATTERNS, Detail.TYPES):
+                self._compile(turn)
+                if not self._matcher.is_error():
+                    return
+            raise self._refusal()
+
+    @property
+    def left_out(self) -> frozenset[str]:
+        """The keywords that the mask does not enforce in full."""
+        return build_grammar(self._dialect, self._turn, self._detail)[1]
 
     def fill_mask(self, out: np.ndarray) -> None:
         """Set one bit for each allowed token in `out`: int32 [num_mask_words], the lowest bit first."""
@@ -58,6 +75,7 @@ class Constraint:
                 f"out: expected a writable, contiguous int32 bit for each of {self._vocabulary.size} tokens"
             )
         self._run(lambda: self._matcher.unsafe_compute_mask_ptr(out.ctypes.data, out.nbytes))
+        self._num_at_mask = len(self._tokens)
         if split := self._split_marker():
             lead, markers = split
             if lead:
@@ -77,6 +95,7 @@ class Constraint:
         if tokens:
             self._run(lambda: self._matcher.consume_tokens(tokens))
             self._tokens += tokens
+            self._seconds_behind = max(self._seconds_behind - len(tokens) * self._token_seconds, 0)
 
     def rollback(self, num_tokens: int) -> None:
         """Take back the last tokens consumed."""
@@ -85,6 +104,20 @@ class Constraint:
         if num_tokens:
             self._run(lambda: self._matcher.rollback(num_tokens))
             del self._tokens[-num_tokens:]
+        if self._num_at_mask > len(self._tokens):
+            self._run(self._forget_mask)
+
+    def _forget_mask(self) -> None:
+        """Replace the mask that the matcher remembers from tokens that were taken back.
+
+        It gives that mask again at the same depth in the same kind of lexeme, though another tool or key has led there.
+        Only a mask with no forced text ahead takes its place.
+        """
+        forced = self._tokenizer.tokenize_bytes(self._forced_bytes())
+        self._matcher.consume_tokens(forced)
+        self._matcher.compute_bitmask()
+        self._matcher.rollback(len(forced))
+        self._num_at_mask = len(self._tokens)
 
     def num_allowed(self, tokens: Sequence[int]) -> int:
         """How many of the tokens, from the first, could be consumed."""
@@ -122,7 +155,7 @@ class Constraint:
         """
         if not self._markers or self.is_complete:
             return None
-        text = self._run(lambda: self._matcher.compute_ff_bytes())
+        text = self._run(self._forced_bytes)
         if not text or not (start := self._find_marker_start(text)):
             return None
         forced = self._run(lambda: self._matcher.compute_ff_tokens())
@@ -133,25 +166,47 @@ class Constraint:
         markers = [token for token in candidates if self.num_allowed([*lead, token]) > len(lead)]
         return (lead, markers) if markers else None
 
+    def _forced_bytes(self) -> bytes:
+        return b"" if self._grammar.startswith(NO_FORCING) else self._matcher.compute_ff_bytes()
+
     def _run(self, step: Callable[[], T]) -> T:
         # A matcher never raises. After an error it allows only a stop token, which would pass for a clean finish.
+        if self._seconds_behind > _MAX_SECONDS_BEHIND:
+            self._loosen()
         while True:
+            start = time.thread_time()
             result = step()
+            self._seconds_behind += max(time.thread_time() - start - _STEP_SECONDS, 0)
             if not self._matcher.is_error():
                 return result
             error = self._matcher.get_error()
             if _REFUSED_TOKEN.search(error) or not self._loosen():
                 raise GrammarError(f"the {self._dialect.name} grammar failed after {len(self._tokens)} tokens: {error}")
 
-    def _compile(self, turn: Turn) -> LLMatcher:
-        return LLMatcher(self._tokenizer, build_grammar(self._dialect, turn, self._detail), log_level=0, limits=_LIMITS)
+    def _compile(self, turn: Turn) -> bool:
+        """Take the turn's grammar at the present detail, unless it is the one in use."""
+        grammar, _ = build_grammar(self._dialect, turn, self._detail)
+        if grammar == self._grammar:
+            return False
+        spend(len(grammar) // 3)
+        self._matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        self._grammar = grammar
+        spend(_FAILURE_STEPS * self._matcher.is_error())
+        return True
 
     def _loosen(self) -> bool:
         """Start again with less left to the mask and more to the check, if that is possible."""
-        if self._detail == Detail.TYPES:
-            return False
-        self._detail = Detail(self._detail - 1)
-        self._matcher = self._compile(self._turn)
+        is_new, self._seconds_behind = False, 0
+        with contextlib.suppress(OverBudgetError), budget(_LOOSENING_STEPS):
+            while not is_new and self._detail > Detail.TYPES:
+                self._detail = Detail(self._detail - 1)
+                is_new = self._compile(self._turn)
+        if not is_new:
+            if self._detail == Detail.SYNTAX:
+                return False
+            self._detail = Detail.SYNTAX
+            if not self._compile(self._turn):
+                return False
         for token in self._tokens:
             self._matcher.consume_token(token)
         return True
@@ -159,9 +214,9 @@ class Constraint:
     def _refusal(self) -> RequestError:
         """Name the schema that the mask engine cannot compile."""
         reason = self._matcher.get_error().partition("\n")[0][:200]
-        for tool in self._turn.callable_tools:
-            if self._compile(dataclasses.replace(self._turn, tools=(tool,), answer_schema=None)).is_error():
-                return RequestError(f"tool {tool.name!r}: the schema is too large or complex: {reason}")
-        if self._turn.answer_schema and self._compile(Turn(answer_schema=self._turn.answer_schema)).is_error():
-            return RequestError(f"response_format: the schema is too large or complex: {reason}")
+        parts = [Turn((tool,)) for tool in self._turn.callable_tools] + [Turn(answer_schema=self._turn.answer)]
+        for part in parts:
+            self._compile(part)
+            if self._matcher.is_error() and (schema := part.answer or next(iter(part.schemas.values()), None)):
+                return RequestError(f"{schema.owner}: the schema is too large or complex: {reason}")
         return RequestError(f"tools: too large together; offer fewer: {reason}")

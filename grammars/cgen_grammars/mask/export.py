@@ -13,21 +13,20 @@ import regex
 from llguidance import LLMatcher
 
 from cgen_grammars.errors import RequestError
-from cgen_grammars.mask.grammar import Grammar
+from cgen_grammars.mask.grammar import NO_FORCING, Grammar
 from cgen_grammars.mask.vocabulary import backend_of, stop_ids
-from cgen_grammars.schema.schema import answer_schema
+from cgen_grammars.schema.budget import COMPILE_STEPS, budget
 from cgen_grammars.syntax.declaration import Declaration
 from cgen_grammars.syntax.rules import ANYTHING, Detail, Rules, either, literal
 from cgen_grammars.turn import Turn
 
-# Forcing fails where a stock tokenizer changes the forced text, as by a leading space. llama.cpp needs the line too.
-_HEADER = '%llguidance {"no_forcing": true}\n'
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _REGEX = r"/(?:[^/\\]++|\\.)++/"
 _ATOM = regex.compile(f"{_STRING}|{_REGEX}")
 _ITEM = regex.compile(rf"~?(?:{_STRING}|{_REGEX}|\w+|\((?: |(?R))*+\))(?:[?*+]|\{{[\d,]+\}})?|[|&]")
 
 
+@budget(4 * COMPILE_STEPS)  # no other request waits for this, and cutting out the markers takes longer
 def export_grammar(dialect: Declaration, turn: Turn, tokenizer: Any) -> str:
     added_tokens = backend_of(tokenizer).get_added_tokens_decoder()
     stops, texts = stop_ids(tokenizer, dialect.stop_tokens), "\0".join(dialect.texts)
@@ -38,9 +37,10 @@ def export_grammar(dialect: Declaration, turn: Turn, tokenizer: Any) -> str:
         if (added.special or re.fullmatch("<.*>", added.content)) and added.content in texts and token not in stops
     }
     other_stops = [token for token in stops if token != tokenizer.eos_token_id]
-    for detail in reversed(Detail):
+    for detail in (Detail.FULL, Detail.PATTERNS, Detail.TYPES):
         rules = _TokenRules(detail, markers, other_stops)
-        text = _HEADER + Grammar(dialect, turn, answer_schema(turn.answer_schema), rules).text()
+        # Forcing fails where a stock tokenizer changes the text, as by a leading space. llama.cpp needs the line too.
+        text = NO_FORCING + Grammar(dialect, turn, rules).text()
         if not (error := LLMatcher.validate_grammar(text)):
             return text
     raise RequestError(f"tools: too large or complex for llguidance's default limits: {error.splitlines()[0][:200]}")

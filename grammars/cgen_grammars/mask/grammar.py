@@ -1,12 +1,13 @@
 """A Dialect and a Turn to the text of a grammar. It is the same for every tokenizer."""
 
-import dataclasses
 import functools
 import re
 
+from cgen_grammars.cache import remembered
 from cgen_grammars.errors import RequestError
+from cgen_grammars.schema.budget import budget, compiling
 from cgen_grammars.schema.pattern import escape
-from cgen_grammars.schema.schema import Schema, answer_schema, tool_schemas
+from cgen_grammars.schema.schema import Schema
 from cgen_grammars.syntax import JSON
 from cgen_grammars.syntax.call_form import NAME_CHARACTER, Form, Markers
 from cgen_grammars.syntax.declaration import Declaration
@@ -14,48 +15,64 @@ from cgen_grammars.syntax.rules import ANYTHING, Detail, Rules, either, literal
 from cgen_grammars.syntax.slots import terminal, words
 from cgen_grammars.turn import Turn
 
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
+_MAX_FORCED = 16_000  # characters; llguidance works out all that is forced in one step, and holds the GIL
 _SPACE = r"/[ \t\r\n]*/"
 _SHORT_SPACE = r"/[ \n]{0,3}/"
 _JSON_LEXEME = re.compile(r'"[^"]*"(?:: )?|, |[\[{]|[^"\[{,]+|.')
 
 
-def build_grammar(dialect: Declaration, turn: Turn, detail: Detail = Detail.FULL) -> str:
-    """Raises RequestError for a schema that is broken, unsatisfiable, too large or beyond the format."""
-    return _build(dialect, dataclasses.replace(turn, answer_schema=None), answer_schema(turn.answer_schema), detail)
+def build_grammar(dialect: Declaration, turn: Turn, detail: Detail = Detail.FULL) -> tuple[str, frozenset[str]]:
+    """The grammar, and the keywords that it leaves to the check.
 
-
-@functools.lru_cache(maxsize=64)
-def _build(dialect: Declaration, turn: Turn, answer: Schema | None, detail: Detail) -> str:
-    return Grammar(dialect, turn, answer, Rules(detail)).text()
+    Raises RequestError for a schema that is broken, unsatisfiable, too large or beyond the format.
+    """
+    with budget():
+        grammar = Grammar(dialect, turn, Rules(detail))
+        tools = tuple((name, schema.text) for name, schema in turn.schemas.items())
+        settings = turn.choice, turn.named, turn.parallel, turn.reasoning, turn.builtin_tools
+        key = ("grammar", dialect, detail.value, tools, turn.answer and turn.answer.key, *settings)
+        header = NO_FORCING if grammar.most_forced > _MAX_FORCED else ""
+        return remembered(key, lambda: (header + grammar.text(), frozenset(grammar.rules.left_out)))
 
 
 class Grammar:
-    def __init__(self, dialect: Declaration, turn: Turn, answer: Schema | None, rules: Rules) -> None:
+    def __init__(self, dialect: Declaration, turn: Turn, rules: Rules) -> None:
         self.dialect = dialect
         self.turn = turn
-        self.answer = answer
+        self.answer = turn.answer
         self.rules = rules
-        schemas = tool_schemas(turn.tools)
-        self.schemas = {tool.name: schemas[tool.name] for tool in turn.callable_tools}
-        for schema in filter(None, [*self.schemas.values(), answer]):
+        self.schemas = {tool.name: turn.schemas[tool.name] for tool in turn.callable_tools}
+        if rules.detail == Detail.SYNTAX:
+            self.schemas = dict.fromkeys(self.schemas, Schema("{}", "tools", only_objects=True))
+            self.answer = self.answer and Schema("{}", "response_format")
+        self.most_forced = 0
+        for schema in filter(None, [*self.schemas.values(), self.answer]):
             schema.require_satisfiable()
+            self.most_forced = max(self.most_forced, schema.shape.most_forced)
+            rules.left_out |= schema.shape.left_out
         self.is_parallel = turn.parallel and turn.named is None and dialect.max_calls is None
         self.ending = f"{literal(dialect.ending)}?" if dialect.ending else ""
-        self.arguments = self._arguments()
 
     def _is_builtin(self, name: str) -> bool:
         return self.turn.builtin_tools is None or name in self.turn.builtin_tools
 
-    def _arguments(self) -> dict[Form, dict[str, str]]:
+    @functools.cached_property
+    def arguments(self) -> dict[Form, dict[str, str]]:
         """For each form that can be generated, the rule for the arguments of each tool that it can spell."""
         forms = [form for form in self.dialect.forms if not form.read_only]
         result: dict[Form, dict[str, str]] = {form: {} for form in forms}
         by_syntax = {form.syntax: [result[other] for other in forms if other.syntax == form.syntax] for form in forms}
         builtin = {id(result[form]) for form in forms if form.builtin}
         for syntax, tables in by_syntax.items():
+            written: dict[str, str | None] = {}
             for name, schema in self.schemas.items():
                 wanted = [table for table in tables if id(table) not in builtin or self._is_builtin(name)]
-                if wanted and (rule := syntax.rule(self.rules, schema)) is not None:
+                if wanted and schema.text not in written:
+                    with compiling(schema.owner):
+                        written[schema.text] = syntax.rule(self.rules, schema)
+                        self.rules.build_deferred()
+                if (rule := written.get(schema.text)) is not None:
                     for table in wanted:
                         table[name] = rule
         for name, schema in self.schemas.items():
@@ -63,6 +80,7 @@ class Grammar:
                 raise RequestError(f"{schema.owner}: {self.dialect.name} cannot spell a required key or its value")
         return {form: table for form, table in result.items() if table}
 
+    @compiling("tools")
     def text(self) -> str:
         markers, rules = self.dialect.reasoning, self.rules
         is_free = self.turn.choice != "required" and not self.answer
@@ -89,7 +107,9 @@ class Grammar:
         options = self._blocks()
         if self.answer and self.turn.choice != "required":
             markers = self.dialect.answer if self._has_marked_answers else None
-            value = JSON.value_rule(self.rules, self.answer.shape)
+            with compiling(self.answer.owner):
+                value = JSON.value_rule(self.rules, self.answer.shape)
+                self.rules.build_deferred()
             options.append(f"{literal(markers.open)} {value} {literal(markers.close)}" if markers else value)
         return f"{either(options)} {self.ending}"
 

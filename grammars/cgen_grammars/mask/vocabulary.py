@@ -14,6 +14,7 @@ from cgen_grammars.errors import RequestError
 
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that no text matches
 # Tokens that match a slice are allowed all at once inside a string, so each quote mark is kept out of the slices.
+_BARS = re.compile("[|｜]").search  # as in control tokens, which not every tokenizer flags as special
 _SLICES = [rf"""[^"'\\\x00-\x1F\x7F]{count}""" for count in ("{1,10}", "{1,30}", "+")]
 
 
@@ -27,6 +28,7 @@ class Vocabulary:
         self.stop_ids = tuple(dict.fromkeys(stop_ids))
         self._plain: tokenizers.Tokenizer | None = None
         self._added: dict[str, int] = {}  # ordinary tokens that the tokenizer matches before its model runs
+        self._tags: set[int] = set()  # added tokens that a dialect may have as markers
         if tokenizer is None:
             self._bytes = [bytes([byte]) for byte in range(256)] + [b""] * (size - 256)
             self._special = frozenset(range(256, size))
@@ -52,11 +54,17 @@ class Vocabulary:
         known = range(min(self.size, table.vocab_size))
         self._bytes = [table.decode_bytes([token]) for token in known] + [b""] * (self.size - len(known))
         special = {token for token, text in enumerate(self._bytes) if not text}.union(self.stop_ids)
+        template = str(tokenizer.chat_template)
         for token, added in backend.get_added_tokens_decoder().items():
+            # llguidance takes every added token in angle brackets for a special one, `<div>` as well as `<|user|>`.
             if token in known and (added.special or table.is_special_token(token)):
                 self._bytes[token] = added.content.encode()
-                special.add(token)
-            elif token in known and token not in special and self._bytes[token] == added.content.encode():
+                self._tags.add(token)
+                if added.special or token in self.stop_ids or added.content in template or _BARS(added.content):
+                    special.add(token)
+                else:
+                    special.discard(token)
+            if token in known and token not in special and self._bytes[token] == added.content.encode():
                 self._added[added.content] = token
         for token in known:
             if not self._bytes[token] and backend.id_to_token(token) in ("<0xFF>", "ÿ"):
@@ -81,10 +89,10 @@ class Vocabulary:
         return self._encoder(text)
 
     def markers(self, texts: tuple[str, ...]) -> frozenset[int]:
-        """The special tokens that occur in a dialect's `texts`, but for stop tokens."""
+        """The special tokens and added tags that occur in a dialect's `texts`, but for stop tokens."""
         if texts not in self._markers:
             joined = "\0".join(texts).encode()
-            candidates = (token for token in self._special if token not in self.stop_ids and self._bytes[token])
+            candidates = (token for token in self._tags if token not in self.stop_ids and self._bytes[token])
             self._markers[texts] = frozenset(token for token in candidates if self._bytes[token] in joined)
         return self._markers[texts]
 
@@ -168,11 +176,12 @@ class _Source:
         for token in self.special_token_ids:
             self.tokens[token] = _SPECIAL + b"<[%d]>" % token
         self.eos_token_id = stop_id
+        self._encoder = encoder
         self._encode = functools.lru_cache(maxsize=4096)(encoder)  # the same forced text comes up again and again
 
     def __call__(self, text: str | bytes) -> list[int]:
         try:
-            return self._encode(text)
+            return self._encode(text) if len(text) <= 256 else self._encoder(text)
         except RequestError:
             return []  # nothing is forced, and the matcher reports the dead end
 

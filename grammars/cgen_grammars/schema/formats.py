@@ -5,7 +5,8 @@ _BY_FOUR = "(?:0[48]|[2468][048]|[13579][26])"
 _MONTH_DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
 _DATE = rf"(?:{_YEAR}-{_MONTH_DAY}|(?:\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d{{1,12}})?(?:[Zz]|[+-]{_CLOCK})"
+_LOCAL_TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d{{1,12}})?"
+_TIME = f"{_LOCAL_TIME}(?:[Zz]|[+-]{_CLOCK})"
 
 
 def _amounts(units: str) -> str:
@@ -52,6 +53,14 @@ def _uri(letters: str, may_be_relative: bool) -> str:
 
 
 _IRI_LETTERS = r"\w\xa0-\ud7ff\uf900-\uffef\U00010000-\U000efffd"
+_IPV4_PREFIX = rf"{_IPV4}(?:/(?:3[0-2]|[12]?\d))?"
+_IPV6_PREFIX = rf"{_ipv6()}(?:/(?:12[0-8]|1[01]\d|[1-9]?\d))?"
+_WITH_PREFIX = {"4": _IPV4_PREFIX, "6": _IPV6_PREFIX, "any": f"(?:{_IPV4_PREFIX}|{_IPV6_PREFIX})"}
+_PYDANTIC_FORMATS = {
+    **{f"uuid{v}": f"{_HEX}{{8}}-{_HEX}{{4}}-{v}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for v in "1345678"},
+    **{f"ipv{v}{kind}": pattern for v, pattern in _WITH_PREFIX.items() for kind in ("network", "interface")},
+    "ipvanyaddress": f"(?:{_IPV4}|{_ipv6()})",
+}
 
 FORMATS = {
     name: f"^{pattern}$"
@@ -59,6 +68,7 @@ FORMATS = {
         "date": _DATE,
         "time": _TIME,
         "date-time": f"{_DATE}[Tt]{_TIME}",
+        "date-time-local": f"{_DATE}[Tt]{_LOCAL_TIME}",
         "duration": _DURATION,
         "email": rf"{_ATOM}(?:\.{_ATOM})*@{_HOSTNAME}",
         "hostname": _HOSTNAME,
@@ -71,5 +81,6 @@ FORMATS = {
         "uri-template": r"(?:[^\x00-\x20{}]|\{[+#./;?&]?[\w%.,:*]+\})*",
         "json-pointer": "(?:/(?:[^~/]|~[01])*)*",
         "uuid": "-".join(f"{_HEX}{{{count}}}" for count in (8, 4, 4, 4, 12)),
+        **_PYDANTIC_FORMATS,
     }.items()
 }

@@ -1,6 +1,6 @@
 """Any JSON Schema that people bring, checked and rewritten as one flat 2020-12 document.
 
-The result holds validation keywords only, exact numbers, patterns for `re`, and references of the form `#/$defs/N`.
+The result holds validation keywords only, exact numbers, patterns for `regex`, and references of the form `#/$defs/N`.
 """
 
 import re
@@ -14,11 +14,10 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DynamicAnchor
 
 from cgen_grammars.errors import RequestError
+from cgen_grammars.schema.budget import spend
 from cgen_grammars.schema.pattern import to_python
 
 MAX_DEPTH = 100  # of subschemas; a reference starts again from zero
-MAX_SIZE = 20_000  # subschemas in one schema, and in all the tools of a request
-MAX_VALUES = 100_000  # JSON values in the enums and consts of one schema
 
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 _TYPE_ALIASES = {
@@ -46,7 +45,8 @@ def _id_of(schema: Any) -> str | None:
     return uri if isinstance(uri, str) and not uri.startswith("#") else None
 
 
-def subschemas(schema: Any) -> Iterator[Any]:
+def _subschemas(schema: Any) -> Iterator[Any]:
+    spend(10)
     for keyword, value in schema.items() if isinstance(schema, dict) else ():
         if isinstance(value, list) and (keyword in _SCHEMA_LISTS or keyword == "items"):
             yield from value
@@ -68,24 +68,21 @@ def _anchors(specification: Specification[Any], schema: Any) -> Iterator[Any]:
 _ANY_DRAFT: Specification[Any] = Specification(  # type: ignore[call-arg]  # mypy misses the fields
     name="any draft",
     id_of=_id_of,
-    subresources_of=subschemas,
+    subresources_of=_subschemas,
     anchors_in=_anchors,
     maybe_in_subresource=lambda segments, resolver, subresource: resolver.in_subresource(subresource),
 )
 
 
-def normalize(schema: Any, owner: str) -> tuple[dict[str, Any], int]:
-    """The flat document and its number of subschemas. `owner` starts the message of a RequestError."""
-    normalizer = _Normalizer(schema, owner)
-    return normalizer.document(schema), normalizer.size
+def normalize(schema: Any, owner: str) -> dict[str, Any]:
+    """The flat document. `owner` starts the message of a RequestError."""
+    return _Normalizer(schema, owner).document(schema)
 
 
 class _Normalizer:
     def __init__(self, schema: Any, owner: str) -> None:
         self.root_resolver = REGISTRY.resolver_with_root(_ANY_DRAFT.create_resource(schema))
         self.owner = owner
-        self.size = 0
-        self.num_values = 0
         self.names: dict[tuple[Any, ...], str] = {}
         self.targets: list[tuple[str, str, Any]] = []
 
@@ -100,9 +97,7 @@ class _Normalizer:
         return RequestError(f"{self.owner}: {path[:200]} {problem}")
 
     def schema(self, schema: Any, resolver: Any, path: str, depth: int) -> Any:
-        self.size += 1
-        if self.size > MAX_SIZE:
-            raise self.refuse("the schema", f"has more than {MAX_SIZE:,} subschemas")
+        spend(8 + len(path) // 1000 + (len(schema) if isinstance(schema, dict) else 0))
         if depth > MAX_DEPTH:
             raise self.refuse("the schema", f"is nested more than {MAX_DEPTH} deep")
         if isinstance(schema, bool):
@@ -156,6 +151,7 @@ class _Normalizer:
         return value
 
     def text(self, value: Any, path: str) -> str:
+        spend(1)
         if not self.expect(value, str, path, "a string").isascii() and re.search("[\ud800-\udfff]", value):
             raise self.refuse(ascii(path), f"holds half of a surrogate pair: {value!a:.60}")
         return str.__str__(value)
@@ -181,9 +177,7 @@ class _Normalizer:
         return int(number) if keyword in _COUNTS else number
 
     def value(self, value: Any, path: str, depth: int) -> Any:
-        self.num_values += 1
-        if self.num_values > MAX_VALUES:
-            raise self.refuse("the schema", f"has more than {MAX_VALUES:,} enum values")
+        spend(1)
         if depth > MAX_DEPTH + 1:
             raise self.refuse("the schema", f"is nested more than {MAX_DEPTH} deep")
         if isinstance(value, str):
@@ -203,7 +197,7 @@ class _Normalizer:
             raise self.refuse(path, f"is not a regular expression: {error}") from error
 
     def reference(self, uri: Any, resolver: Any, path: str) -> str:
-        self.text(uri, f"{path}/$ref")
+        spend(30 + len(self.text(uri, f"{path}/$ref")))
         try:
             target = resolver.lookup(uri)
         except (Unresolvable, ValueError, TypeError, AttributeError) as error:  # the others: a pointer into a scalar
@@ -213,6 +207,7 @@ class _Normalizer:
             raise self.refuse(path, f"has a $ref that {reason}: {uri!r}") from error
         # What a dynamic reference inside the target means depends on the documents passed on the way to it.
         scope = dict.fromkeys(reversed([base for base, _ in target.resolver.dynamic_scope()]))
+        spend(10 * len(scope))
         key = (id(target.contents), *scope)
         if key not in self.names:
             self.names[key] = str(len(self.names))
@@ -239,5 +234,6 @@ def _modernize(schema: dict[str, Any]) -> dict[str, Any]:
         for key, needed in dependencies.items():
             keyword = "dependentRequired" if isinstance(needed, list) else "dependentSchemas"
             if isinstance(known := schema.get(keyword, {}), dict):
+                spend(1 + len(known) // 64)
                 schema[keyword] = {**known, key: needed}
     return schema

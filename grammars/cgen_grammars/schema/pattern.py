@@ -1,13 +1,18 @@
 """A schema's regular expressions: read as JavaScript writes them, and rewritten for the mask."""
 
-import functools
+import contextlib
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
+import numpy as np
 import regex
+
+from cgen_grammars.cache import cached
+from cgen_grammars.schema.budget import seconds_left, spend
 
 Ranges = tuple[tuple[int, int], ...]  # code points, both ends included
 Spelling = Callable[[Ranges], str]  # a regex for any one of these characters, as a string syntax writes it
@@ -19,7 +24,9 @@ _CATEGORIES: dict[str, Ranges] = {
     "WORD": ((48, 57), (65, 90), (95, 95), (97, 122)),
     "SPACE": (*((ord(space), ord(space)) for space in _SPACES), (0x2000, 0x200A)),
 }
-_PIECE = re.compile(r"\\[pP]\{[^}]*\}|\\u\{\w+\}|\\k<\w+>|\\c[A-Za-z]|\\.|\(\?<(?![=!])|\[\^\]|.", re.DOTALL)
+_PROPERTY = re.compile(r"(\\[pP]\{[^}]{0,80}\})|\\.", re.DOTALL)
+_STAND_IN = 0x10F000  # `re` knows no properties, so it is shown a private character for each
+_PIECE = re.compile(r"\\[pP]\{[^}]{0,80}\}|\\u\{\w+\}|\\k<\w+>|\\c[A-Za-z]|\\.|\(\?<(?![=!])|\[\^\]|.", re.DOTALL)
 
 
 def ranges_of(characters: str) -> Ranges:
@@ -30,6 +37,7 @@ def subtract(ranges: Iterable[tuple[int, int]], removed: Iterable[tuple[int, int
     kept = []
     holes = sorted(removed)
     for low, high in ranges:
+        spend(1 + len(holes) // 16)
         for start, end in holes:
             if start <= high and end >= low:
                 if start > low:
@@ -47,13 +55,15 @@ def escape(text: str) -> str:
 
 def character_class(ranges: Ranges) -> str:
     """The spelling of text that has no escapes."""
+    spend(3 * len(ranges))
     spans = (escape(chr(low)) + (f"-{escape(chr(high))}" if high > low else "") for low, high in ranges)
     return f"[{''.join(spans)}]" if ranges else r"[^\s\S]"
 
 
-@functools.lru_cache(maxsize=4096)
+@cached
 def to_python(pattern: str) -> str:
-    """The same pattern in the syntax of `re`. Raises `re.error` if it is broken."""
+    """The same pattern in the syntax of `regex`. Raises `re.error` if it is broken."""
+    spend(2 * len(pattern))
     pieces: list[str] = []
     in_class = after_set = False
     for piece in _PIECE.findall(pattern):
@@ -68,15 +78,64 @@ def to_python(pattern: str) -> str:
         after_set = is_set
     translated = "".join(pieces)
     try:
-        _parser.parse(translated)
+        spend(4 * _unrolled_size(_parse(translated)[0]))
     except (OverflowError, RecursionError) as error:
         raise re.error("the pattern is too large") from error
     return translated
 
 
+def _parse(pattern: str) -> tuple[Any, dict[int, Ranges]]:
+    """The tree from `re`'s private parser, and the characters of the property that each stand-in stands for."""
+    properties: dict[int, Ranges] = {}
+
+    def stand_in(match: re.Match[str]) -> str:
+        if not match[1]:
+            return match[0]
+        code = _STAND_IN + len(properties)
+        properties[code] = _unicode_property(match[1])
+        return f"\\U{code:08x}"
+
+    spend(2 * len(pattern))
+    return _parser.parse(_PROPERTY.sub(stand_in, pattern)), properties
+
+
+@cached
+def least_length(pattern: str) -> int:
+    return _parse(pattern)[0].getwidth()[0]
+
+
+def _unrolled_size(node: Any) -> int:
+    """The size of a parsed pattern in `regex`, which writes out every repeat that must be there."""
+    if not isinstance(node, tuple | list | _parser.SubPattern):
+        return 0
+    if isinstance(node, tuple) and len(node) == 3 and isinstance(node[0], int):  # least, most, and what is repeated
+        return (node[0] + 1) * _unrolled_size(node[2])
+    return isinstance(node, tuple) + sum(map(_unrolled_size, node))
+
+
+@cached
+def compile_pattern(pattern: str) -> Any:
+    spend(100 + 8 * len(pattern))
+    try:
+        return regex.compile(pattern)
+    except regex.error as error:
+        raise re.error(str(error)) from error
+    finally:
+        regex.purge()  # its own records have no bound in bytes
+
+
+def matches(pattern: str, text: str) -> bool:
+    """A search may backtrack, and reports no count, so it is paid for by this thread's own time."""
+    compiled, found = compile_pattern(pattern), False
+    while found is False:
+        start = time.thread_time()
+        with contextlib.suppress(TimeoutError):  # by a clock that other threads move too
+            found = compiled.search(text, timeout=seconds_left() + 0.01, concurrent=True)
+        spend(5 + int((time.thread_time() - start) * 1e6))
+    return found is not None
+
+
 def _translate(piece: str, in_class: bool) -> str:
-    if piece[:3] in (r"\p{", r"\P{"):
-        return _unicode_property(piece) if in_class else f"[{_unicode_property(piece)}]"
     if piece.startswith(r"\u{"):
         return "\\U" + piece[3:-1].zfill(8)
     if piece.startswith(r"\k<"):
@@ -86,23 +145,23 @@ def _translate(piece: str, in_class: bool) -> str:
     return piece if in_class else {"(?<": "(?P<", "[^]": r"[\s\S]", r"\z": r"\Z"}.get(piece, piece)
 
 
-@functools.lru_cache(maxsize=256)
-def _unicode_property(name: str) -> str:
-    try:
-        runs = regex.finditer(name + "+", "".join(map(chr, range(sys.maxunicode + 1))))
-    except regex.error as error:
-        raise re.error(f"unknown property {name}") from error
-    return "".join(f"\\U{run.start():08x}-\\U{run.end() - 1:08x}" for run in runs)
+@cached
+def _unicode_property(name: str) -> Ranges:
+    spend(20_000)
+    everything = np.arange(sys.maxunicode + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+    return tuple(
+        (run.start(), run.end() - 1) for run in compile_pattern(name + "+").finditer(everything, concurrent=True)
+    )
 
 
-@functools.lru_cache(maxsize=4096)
+@cached
 def to_mask(pattern: str, spell: Spelling) -> tuple[str, bool]:
     """A regex for the whole strings in which the pattern is found, and whether it is exact.
 
     What no automaton can express (lookaround, backreferences) is left out, so an inexact regex allows more.
     """
-    rewriter = _Rewriter(spell)
-    parsed = _parser.parse(pattern)
+    parsed, properties = _parse(pattern)
+    rewriter = _Rewriter(spell, properties)
     if parsed.state.flags & (re.IGNORECASE | re.MULTILINE | re.DOTALL):
         return rewriter.anything, False
     return rewriter.sequence(parsed, True, True), rewriter.is_exact
@@ -111,8 +170,10 @@ def to_mask(pattern: str, spell: Spelling) -> tuple[str, bool]:
 class _Rewriter:
     """`left` and `right` say that a part lies at that end of the pattern, where any text may stand beside it."""
 
-    def __init__(self, spell: Spelling) -> None:
+    def __init__(self, spell: Spelling, properties: dict[int, Ranges]) -> None:
         self.spell = spell
+        self.properties = properties
+        self.spelled: dict[Ranges, str] = {}
         self.anything = f"(?:{spell(EVERY_CHARACTER)})*"
         self.is_exact = True
 
@@ -137,26 +198,30 @@ class _Rewriter:
             most = "" if value[1] == _parser.MAXREPEAT else value[1]
             core = f"(?:{self.sequence(value[2], False, False)}){{{value[0]},{most}}}"
         elif kind in ("LITERAL", "NOT_LITERAL", "ANY", "IN"):
-            core = self.spell(subtract(_characters(kind, value), [(0xD800, 0xDFFF)]))
+            if (ranges := _characters(kind, value, self.properties)) not in self.spelled:
+                self.spelled[ranges] = self.spell(subtract(ranges, [(0xD800, 0xDFFF)]))
+            core = self.spelled[ranges]
         else:
             self.is_exact = False
             core = "(?:)" if kind == "AT" else self.anything
+        spend(5 + len(core) // 32)
         return self.anything * left + core + self.anything * right
 
 
-def _characters(kind: str, value: Any) -> Ranges:
+def _characters(kind: str, value: Any, properties: dict[int, Ranges]) -> Ranges:
     match kind:
         case "LITERAL":
-            return ((value, value),)
+            return properties.get(value, ((value, value),))
         case "RANGE":
             return (value,)
         case "NOT_LITERAL":
-            return subtract(EVERY_CHARACTER, [(value, value)])
+            return subtract(EVERY_CHARACTER, _characters("LITERAL", value, properties))
         case "ANY":
             return subtract(EVERY_CHARACTER, ranges_of("\n\r\u2028\u2029"))
         case "CATEGORY":
             ranges = _CATEGORIES[str(value).rpartition("_")[2]]
             return subtract(EVERY_CHARACTER, ranges) if "_NOT_" in str(value) else ranges
     negated = str(value[0][0]) == "NEGATE"
-    ranges = tuple(span for member, detail in value[negated:] for span in _characters(str(member), detail))
+    ranges = tuple(span for member, detail in value[negated:] for span in _characters(str(member), detail, properties))
+    spend(len(ranges) // 8)
     return subtract(EVERY_CHARACTER, ranges) if negated else ranges

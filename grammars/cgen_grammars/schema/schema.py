@@ -2,31 +2,66 @@
 
 import functools
 import json
-import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
 
+from cgen_grammars.cache import remembered
 from cgen_grammars.errors import RequestError
-from cgen_grammars.schema.normalize import MAX_SIZE, normalize
+from cgen_grammars.json_input import json_text
+from cgen_grammars.schema.budget import compiling
+from cgen_grammars.schema.normalize import normalize
 from cgen_grammars.schema.shape import Object, Shape, build_shape
-from cgen_grammars.schema.validate import build_validator, find_fault
+from cgen_grammars.schema.validate import checking, find_fault
 from cgen_grammars.tools.tool import Tool
 
 
+@dataclass
 class Schema:
-    """Raises RequestError, starting with `owner`, if the schema is broken or too large."""
+    """One request's view of a schema. Raises RequestError, starting with `owner`, if it is broken or too large."""
 
-    def __init__(self, schema: Any, owner: str, *, only_objects: bool = False, close_objects: bool = True) -> None:
-        self.owner = owner
-        self.document, self.size = normalize(schema, owner)
-        if only_objects:
-            self.document["type"] = [name for name in self.document.get("type", ["object"]) if name == "object"]
-        self._close_objects = close_objects
-        self._validator = build_validator(self.document)
+    text: str  # as JSON, by which the compiled parts are cached
+    owner: str
+    source: Any = field(default=None, repr=False)  # the function or pydantic model that must accept the value too
+    only_objects: bool = False
+    close_objects: bool = True
+    keep_order: bool = False
+
+    def __post_init__(self) -> None:
+        self.document = self._compiled("document", self._normalize)
+
+    @classmethod
+    def of_tool(cls, tool: Tool) -> Self:
+        return cls(tool.schema_text, f"tool {tool.name!r}", tool.source, only_objects=True)
+
+    @classmethod
+    def of_answer(cls, schema: dict[str, Any] | type) -> Self:
+        source = schema if isinstance(schema, type) else None
+        if source:
+            from cgen_grammars.tools.python_types import json_schema_of  # loads pydantic
+
+            schema = json_schema_of(source)
+        return cls(json_text(schema, "response_format"), "response_format", source, keep_order=True)
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """All that the compiled parts depend on."""
+        return self.text, self.only_objects, self.close_objects, self.keep_order
+
+    def _compiled(self, part: str, build: Callable[[], Any]) -> Any:
+        return remembered((part, *self.key), lambda: compiling(self.owner)(build)())
+
+    def _normalize(self) -> dict[str, Any]:
+        document = normalize(json.loads(self.text), self.owner)
+        if self.only_objects:
+            document["type"] = [name for name in document.get("type", ["object"]) if name == "object"]
+        return document
 
     @functools.cached_property
     def shape(self) -> Shape:
-        return build_shape(self.document, self._validator, self.owner, self._close_objects)
+        return self._compiled(
+            "shape", lambda: build_shape(self.document, self.owner, self.close_objects, self.keep_order)
+        )
 
     @property
     def objects(self) -> list[Object]:
@@ -41,38 +76,16 @@ class Schema:
 
     def find_fault(self, text: str) -> str | None:
         """Why this JSON text does not meet the schema, or None if it does."""
-        return find_fault(self._validator, text)
+        fault = find_fault(self.document, text)
+        return fault if fault or self.source is None else self._find_python_fault(text)
 
+    def first_valid(self, texts: Iterable[str], length: int) -> int | None:
+        """The index of the first valid text, for the work that one text of this length may take."""
+        with checking(length):
+            return next((index for index, text in enumerate(texts) if not self.find_fault(text)), None)
 
-_TOOL_SCHEMAS: weakref.WeakKeyDictionary[Tool, Schema] = weakref.WeakKeyDictionary()
+    @functools.cached_property
+    def _find_python_fault(self) -> Callable[[str], str | None]:
+        from cgen_grammars.tools.signature import checker_of
 
-
-def tool_schemas(tools: Iterable[Tool]) -> dict[str, Schema]:
-    """Each tool's schema, by name. A schema is kept for as long as its Tool is."""
-    schemas = {}
-    size = 0
-    for tool in tools:
-        if (schema := _TOOL_SCHEMAS.get(tool)) is None:
-            parameters = tool.parameters or {"properties": {}}
-            schema = _TOOL_SCHEMAS[tool] = Schema(parameters, f"tool {tool.name!r}", only_objects=True)
-        size += schema.size
-        if size > MAX_SIZE:
-            raise RequestError(f"tools: more than {MAX_SIZE:,} subschemas in all, reached at {schema.owner}")
-        schemas[tool.name] = schema
-    return schemas
-
-
-def answer_schema(schema: Any) -> Schema | None:
-    """The schema of a `response_format`; the same object for a repeated one."""
-    if schema is None:
-        return None
-    try:
-        text = json.dumps(schema.model_json_schema() if isinstance(schema, type) else schema)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"response_format: the schema is not JSON: {error}") from error
-    return _answer_schema(text)
-
-
-@functools.lru_cache(maxsize=64)
-def _answer_schema(text: str) -> Schema:
-    return Schema(json.loads(text), "response_format")
+        return checker_of(self.source)

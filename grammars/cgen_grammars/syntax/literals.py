@@ -10,12 +10,13 @@ from typing import Any
 import regex
 
 from cgen_grammars.errors import RequestError
+from cgen_grammars.schema.budget import spend
 from cgen_grammars.schema.pattern import EVERY_CHARACTER
 from cgen_grammars.schema.schema import Schema
 from cgen_grammars.schema.shape import Array, Constant, Number, Object, Shape, Text
 from cgen_grammars.syntax.cursor import Cursor, Emit, MalformedError, Reading
 from cgen_grammars.syntax.numbers import number_rule
-from cgen_grammars.syntax.rules import NUM_BITS, Detail, Rules, either, literal, repeat
+from cgen_grammars.syntax.rules import MAX_COUNT, NUM_BITS, Detail, Rules, either, literal, repeat
 from cgen_grammars.syntax.strings import Quote, dump_string, fragment, spelling_without, text_expression
 
 Words = tuple[str, str, str]  # true, false and null
@@ -125,6 +126,7 @@ class Literals:
         strings: list[str] = []
         scalars: list[str] = []
         for option in options:
+            spend(5)
             match option:
                 case Constant(value):
                     (strings if isinstance(value, str) else scalars).extend(map(literal, self.spellings(value)))
@@ -137,6 +139,7 @@ class Literals:
                 case Object():
                     result.append(self._bracket(rules, "{", self._members(rules, option), "}"))
         if rules.detail == Detail.TYPES and len(strings) > _MAX_LOOSE_CONSTANTS:
+            rules.leave_out("enum")
             strings = [quote.expression(rules, Text()) for quote in self.quotes]
         result += [self._string_lexeme(rules, either(strings))] if strings else []
         return result + ([rules.lexeme(either(scalars))] if scalars else [])
@@ -157,16 +160,20 @@ class Literals:
 
     def _items(self, rules: Rules, array: Array) -> str:
         least, most = array.min_items, array.max_items
+        spend(10 + len(array.rest.options) // 8)
         constants = [option for option in array.rest.options if isinstance(option, Constant)]
         if array.unique and not array.prefix and len(array.rest.options) == len(constants) <= NUM_BITS:
             distinct = dict.fromkeys(self.value_rule(rules, Shape([constant])) for constant in constants)
             if least <= len(distinct):
                 return rules.any_order(list(distinct), [], self._comma, least=least, most=most)
+        rules.leave_out("uniqueItems", array.unique and (most is None or most > 1))
         leading = (array.prefix or [array.rest])[:most]
         items = ""
         if most is None or most > len(leading):
             rest = f"{self._comma} {self.value_rule(rules, array.rest)}"
             items = repeat(rest, max(least - len(leading), 0), most and most - len(leading))
+            rules.leave_out("minItems", least - len(leading) > MAX_COUNT)
+            rules.leave_out("maxItems", most and most - len(leading) > MAX_COUNT)
         for index, shape in reversed(list(enumerate(leading))):
             items = rules.rule(f"{self._comma if index else ''} {self.value_rule(rules, shape)} {items}")
             items += "?" if index >= least else ""

@@ -6,6 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from cgen_grammars.schema.budget import spend
 from cgen_grammars.schema.shape import Bound, Number, has_multiple
 from cgen_grammars.syntax.rules import Detail, Rules, either
 
@@ -23,12 +24,16 @@ _MAX_STEP = 10**5  # llguidance keeps a remainder for `multipleOf`, in few bits
 
 def number_rule(rules: Rules, number: Number) -> str:
     low, high = (_maskable(bound, rules.detail) for bound in (number.low, number.high))
+    for bound, masked, word in ((number.low, low, "inimum"), (number.high, high, "aximum")):
+        if bound and not masked:
+            rules.leave_out(_keyword(bound, word))
     fraction = "" if number.integer else _FRACTION
     if number.step and rules.detail == Detail.FULL:
         if places := _fractions(number.step):
             fraction = places
         elif leaves := _multiples(rules, number, low, high):
             return rules.rule(either(leaves))
+    rules.leave_out("multipleOf", number.step and fraction in ("", _FRACTION))
     if not low and not high:
         return rules.lexeme(ANY_NUMBER if fraction == _FRACTION else f"/-?{_WHOLE}{fraction}/")
     signs = []
@@ -40,12 +45,17 @@ def number_rule(rules: Rules, number: Number) -> str:
     return rules.lexeme(either(signs))
 
 
+def _keyword(bound: Bound, word: str) -> str:
+    return ("exclusiveM" if bound.exclusive else "m") + word
+
+
 def _fractions(step: int | Decimal) -> str | None:
     """A regex for what may follow the whole part, if the step divides 1."""
     numerator, denominator = step.as_integer_ratio()
     if numerator == 1 and str(denominator).rstrip("0") == "1" and denominator > 1:
         return rf"(\.[0-9]{{1,{len(str(denominator)) - 1}}}0{{0,2}})?"
     if numerator == 1 and denominator <= _MAX_LISTED_FRACTIONS:
+        spend(2 * denominator)
         digits = (format(Decimal(count) / denominator, "f").partition(".")[2] or "0" for count in range(denominator))
         return rf"(\.({'|'.join(digits)})0{{0,2}})?"
     return None
@@ -77,6 +87,7 @@ def _above(bound: int | Decimal, or_equal: bool) -> str:
     """A regex for the unsigned decimals above the bound."""
     whole, _, fraction = format(Decimal(bound).copy_abs(), "f").partition(".")
     fraction = fraction.rstrip("0")
+    spend(10 + len(whole + fraction))
     any_fraction = r"(\.[0-9]*)?"
     options = [f"[0-9]{{{len(whole) + 1},}}{any_fraction}"]
     for index, digit in enumerate(map(int, whole)):
@@ -99,15 +110,16 @@ def _multiples(rules: Rules, number: Number, low: Bound | None, high: Bound | No
     """
     step = Fraction(number.step or 1)
     is_large = any(bound and not -(2**53) <= bound.value <= 2**53 for bound in (low, high))
-    if is_large or max(step.numerator, step.denominator) > _MAX_STEP:
+    if is_large or max(step.numerator * len(str(step.denominator)), step.denominator) > _MAX_STEP:
         return []
     common: dict[str, Any] = {"x-guidance": {"whitespace_flexible": False}}
     for bound, word in ((low, "inimum"), (high, "aximum")):
         if bound:
-            common[("exclusiveM" if bound.exclusive else "m") + word] = float(bound.value)
+            common[_keyword(bound, word)] = float(bound.value)
     leaves = []
     for unit in dict.fromkeys(Fraction(step.numerator, math.gcd(step.denominator, 10**places)) for places in range(18)):
         if has_multiple(unit, low, high):
+            spend(300 + 4 * unit.numerator)  # llguidance visits each remainder
             leaf = common | {"type": "integer" if unit.denominator == 1 else "number", "multipleOf": float(unit)}
             leaves.append(rules.rule("%json " + json.dumps(leaf)))
     return [f'{leaves[0]} ".0"?'] if step.denominator == 1 and not number.integer else leaves

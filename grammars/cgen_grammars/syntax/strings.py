@@ -9,6 +9,8 @@ from typing import Literal
 
 import regex
 
+from cgen_grammars.schema.budget import spend
+from cgen_grammars.schema.formats import FORMATS
 from cgen_grammars.schema.pattern import (
     EVERY_CHARACTER,
     Ranges,
@@ -27,6 +29,7 @@ dump_string = json.JSONEncoder(ensure_ascii=False).encode
 ANY_CHARACTER = character_class(EVERY_CHARACTER)
 
 MAX_LENGTH = 4096  # each count is a state of the lexer, so a larger maxLength is left to the check
+_FORMATS = frozenset(FORMATS.values())
 _HEX = "[0-9a-fA-F]"
 _UNICODE_ESCAPE = f"u(?:[0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}})"
 _SURROGATE_PAIR = rf"u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
@@ -53,17 +56,24 @@ def fits_before(text: str, terminator: str) -> bool:
 def text_expression(rules: Rules, text: Text, spell: Spelling, character: str, excluded: Iterable[str] = ()) -> str:
     """A string's content, as part of a lexeme. `character` is the regex for any one character."""
     patterns = text.patterns if rules.detail > Detail.TYPES else ()
-    parts = [f"/{to_mask(pattern, spell)[0]}/" for pattern in patterns]
+    masks = {pattern: to_mask(pattern, spell) for pattern in patterns}
+    parts = [f"/{mask}/" for mask, _ in masks.values()]
+    for pattern in text.patterns:
+        rules.leave_out("format" if pattern in _FORMATS else "pattern", pattern not in masks or not masks[pattern][1])
     has_lengths = rules.detail >= (Detail.FULL if patterns else Detail.PATTERNS)
     least = min(text.min_length, MAX_LENGTH) if has_lengths else 0
     most = text.max_length if has_lengths and text.max_length is not None and text.max_length <= MAX_LENGTH else ""
     if least or most != "" or not parts:
         parts.append(f"/(?:{character}){{{least},{most}}}/")
-    if rules.detail == Detail.FULL:
-        masks = (to_mask(pattern, spell) for pattern in text.excluded_patterns)
-        parts += [f"~/{mask}/" for mask, is_exact in masks if is_exact]
+    rules.leave_out("minLength", least < text.min_length)
+    rules.leave_out("maxLength", most == "" and text.max_length is not None)
+    for pattern in text.excluded_patterns:
+        mask, is_exact = to_mask(pattern, spell) if rules.detail == Detail.FULL else ("", False)
+        parts += [f"~/{mask}/"] if is_exact else []
+        rules.leave_out("patternProperties", not is_exact)
     if spellings := [literal(spelling) for spelling in excluded]:
         parts.append(f"~({either(spellings)})")
+    spend(5 + sum(map(len, parts)) // 32)
     return "(" + " & ".join(parts) + ")"
 
 
@@ -103,6 +113,7 @@ class Quote:
         return self.mark + "\\" + (controls if self.escapes == "json" else controls.replace("\t", ""))
 
     def _spell(self, ranges: Ranges) -> str:
+        spend(40 + 2 * len(ranges))
         plain = subtract(ranges, ranges_of(self._reserved))
         special = [c for c in {*self._reserved, "\t"} if any(low <= ord(c) <= high for low, high in ranges)]
         options = [character_class(plain), *sorted(escape(self._escaped(c)) for c in special)]

@@ -8,6 +8,7 @@ from typing import Any
 import regex
 
 from cgen_grammars.errors import RequestError
+from cgen_grammars.schema.budget import spend
 from cgen_grammars.schema.pattern import EVERY_CHARACTER, character_class
 from cgen_grammars.schema.schema import Schema
 from cgen_grammars.schema.shape import Array, Constant, Number, Object, Option, Text, is_string, type_of
@@ -97,6 +98,8 @@ class Tagged:
                 merged = [
                     o for other in schema.objects if key in other.properties for o in other.properties[key].options
                 ]
+                spend(len(schema.shape.options) + len(merged))
+                rules.leave_out("anyOf", len(merged) > len(options) and any(isinstance(o, Text) for o in merged))
                 options = merged if any(isinstance(option, Text) for option in merged) else options
             tagged = [(tag, rule) for tag, rule in self._values(rules, options) if tag.can_hold(key)]
             if tagged:
@@ -111,12 +114,14 @@ class Tagged:
 
     def _values(self, rules: Rules, options: list[Option]) -> list[tuple[_Tag, str]]:
         """For each tag that can hold one of the options, the rule for its value and all that follows the value."""
+        spend(5 + len(options))
         string_tag, other_tag = self._tags[0], self._tags[-1]
         texts = [text_expression(rules, o, character_class, ANY_CHARACTER) for o in options if isinstance(o, Text)]
         words = [str(o.value) for o in options if isinstance(o, Constant) and is_string(o)]
         raw = texts + [literal(word) for word in words if fits_before(word, string_tag.terminator)]
         rest = [o for o in options if not is_string(o)]
         if texts and not self.string_tag:  # one lexeme must then cover every option
+            rules.leave_out("type", rest)
             raw, rest = raw + [self._outline(option) for option in rest], []
         result = []
         if raw:
@@ -248,7 +253,6 @@ def _takes(options: list[Option], text: str) -> bool:
 
 def _choose(members: list[list[str]], schema: Schema) -> list[str] | None:
     """The first reading of all the members that the schema allows."""
-    for reading in itertools.islice(itertools.product(*members), _MAX_READINGS):
-        if schema.find_fault("{" + "".join(reading) + "}") is None:
-            return list(reading)
-    return None
+    readings = list(itertools.islice(itertools.product(*members), _MAX_READINGS))
+    index = schema.first_valid(("{" + "".join(reading) + "}" for reading in readings), sum(map(len, readings[0])))
+    return None if index is None else list(readings[index])

@@ -1,7 +1,6 @@
 """Generated text, in any chunks, to Events."""
 
 import codecs
-import functools
 import re
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -9,8 +8,10 @@ from typing import Any, Literal
 
 import regex
 
+from cgen_grammars.cache import cached
 from cgen_grammars.mask.vocabulary import Vocabulary
-from cgen_grammars.schema.schema import answer_schema, tool_schemas
+from cgen_grammars.schema.budget import compiling
+from cgen_grammars.schema.pattern import compile_pattern
 from cgen_grammars.syntax.call_form import NAME_CHARACTER, Form
 from cgen_grammars.syntax.cursor import GAP, Cursor, MalformedError, Reading, Submit, any_of
 from cgen_grammars.syntax.declaration import Declaration
@@ -36,7 +37,8 @@ class _Patterns:
     empty: Any
 
 
-@functools.lru_cache(maxsize=256)
+@cached
+@compiling("tools: the names with unusual characters")
 def _compile(form: Form, odd_names: tuple[str, ...]) -> _Patterns:
     name = "|".join([*(re.escape(form.spell(name)) for name in odd_names), _PLAIN_NAME + "?"])
     head = loose_pattern(form.head, name)
@@ -45,7 +47,7 @@ def _compile(form: Form, odd_names: tuple[str, ...]) -> _Patterns:
     opener, separator, tail, close = (
         loose_pattern(t, name) for t in (form.open, form.separator, form.tail, form.close)
     )
-    return _Patterns(form, *map(regex.compile, (opener + head, separator + head, tail, close, opener + close)))
+    return _Patterns(form, *map(compile_pattern, (opener + head, separator + head, tail, close, opener + close)))
 
 
 class _Trimmed:
@@ -90,8 +92,8 @@ class Parser:
         self._turn = turn
         self._vocabulary = vocabulary
         self._validate = validate
-        self._schemas = tool_schemas(turn.tools)
-        self._answer_schema = answer_schema(turn.answer_schema)
+        self._schemas = turn.schemas
+        self._answer_schema = turn.answer
         self._odd_names = tuple(sorted((n for n in self._schemas if not _IS_PLAIN(n)), key=len, reverse=True))
         self._forms = [] if turn.choice == "none" else [_compile(form, self._odd_names) for form in dialect.forms]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -218,7 +220,7 @@ class Parser:
         self._cursor.position += len(trigger)
         code = self._dialect.bare_code
         is_code = code and code.marker == trigger and code.tool in self._schemas
-        if code and is_code and not (yield from self._cursor.look(regex.compile(code.not_code))):
+        if code and is_code and not (yield from self._cursor.look(compile_pattern(code.not_code))):
             self._name_call(code.tool)
             self._arguments.append(f'{{{dump_string(code.key)}: "')
             yield from self._cursor.scan(any_of(), lambda text: self._arguments.append(fragment(text)))

@@ -4,6 +4,7 @@ import functools
 import inspect
 import types
 import typing
+import weakref
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -11,26 +12,56 @@ import docstring_parser
 import pydantic
 
 from cgen_grammars.errors import RequestError
+from cgen_grammars.tools.python_types import json_schema_of
+
+# By function, and by whether it is bound. The values are plain data, so an entry goes when its function does.
+_declared: weakref.WeakKeyDictionary[Any, dict[bool, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
 def declare(source: Callable[..., Any]) -> dict[str, Any]:
     """The tool's `name`, `description` and `parameters`. The result may be shared: do not change it."""
-    is_definition = inspect.isroutine(source) or inspect.isclass(source)
-    return _declare_once(source) if is_definition else _declare(source)
+    is_bound = inspect.ismethod(source)
+    definition = source.__func__ if inspect.ismethod(source) else source
+    if not (inspect.isfunction(definition) or inspect.isclass(definition)):
+        return _declare(source)
+    known = _declared.setdefault(definition, {})
+    return known.get(is_bound) or known.setdefault(is_bound, _declare(source))
+
+
+def checker_of(source: Callable[..., Any]) -> Callable[[str], str | None]:
+    """A function that says why the source's own types and validators refuse some JSON, or None if they accept it."""
+    validator = getattr(source, "__pydantic_validator__", None) if inspect.isclass(source) else None
+    validate = (validator or _arguments_model(source).__pydantic_validator__).validate_json
+
+    def find_fault(text: str) -> str | None:
+        try:
+            validate(text)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            return f"{'.'.join(['$', *map(str, problem['loc'])])} fails {problem['type']!r}: {problem['msg']:.300}"
+        except Exception as error:  # pydantic passes on all but a ValueError
+            return f"a validator raised {error!r:.300}"
+        return None
+
+    return find_fault
+
+
+def _definition(source: Callable[..., Any]) -> Callable[..., Any]:
+    return source.func if isinstance(source, functools.partial) else source
 
 
 def _declare(source: Callable[..., Any]) -> dict[str, Any]:
-    definition = source.func if isinstance(source, functools.partial) else source
+    definition = _definition(source)
     name = getattr(definition, "__name__", type(definition).__name__)
     if name == "<lambda>":
         raise RequestError("tools: a lambda has no name; define the tool with def")
     try:
         if inspect.isclass(source) and issubclass(source, pydantic.BaseModel):
-            schema = source.model_json_schema()
+            schema = json_schema_of(source)
             schema.pop("description", None)
             text = source.__doc__  # not inherited: BaseModel's own says nothing about the tool
         else:
-            schema = _signature_schema(source, definition)
+            schema = {"type": "object", **json_schema_of(_arguments_model(source))}
             text = inspect.getdoc(definition) or inspect.getdoc(_code_of(definition))
     except (NameError, SyntaxError, TypeError, ValueError, pydantic.PydanticUserError) as error:
         reason = str(error).partition("\n")[0]
@@ -44,30 +75,21 @@ def _declare(source: Callable[..., Any]) -> dict[str, Any]:
     return {"name": name, "description": (docstring.description or "").strip(), "parameters": schema}
 
 
-_declare_once = functools.lru_cache(maxsize=2048)(_declare)
-
-
-def _signature_schema(source: Callable[..., Any], definition: Callable[..., Any]) -> dict[str, Any]:
-    from outlines.types.utils import get_schema_from_signature  # takes a second to import
-
+def _arguments_model(source: Callable[..., Any]) -> type[pydantic.BaseModel]:
     # What a partial has bound is not the model's to choose, or to see.
     bound = source.keywords if isinstance(source, functools.partial) else {}
-    parameters: list[inspect.Parameter] = []
-    takes_any_key = False
+    fields: dict[str, Any] = {}
+    config = pydantic.ConfigDict()
     for name, parameter in inspect.signature(source).parameters.items():
-        takes_any_key |= parameter.kind is parameter.VAR_KEYWORD
-        if name not in bound and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        if parameter.kind is parameter.VAR_KEYWORD:
+            config["extra"] = "allow"
+        elif name not in bound and parameter.kind is not parameter.VAR_POSITIONAL:
             # pydantic drops or refuses some field names (`_x`, `model_config`), but takes any alias.
-            annotation = Annotated[_resolved(parameter, definition), pydantic.Field(alias=name)]  # type: ignore[valid-type]
-            field = f"field_{len(parameters)}"
-            parameters.append(parameter.replace(name=field, kind=parameter.KEYWORD_ONLY, annotation=annotation))
-
-    def arguments() -> None: ...
-
-    arguments.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    schema = get_schema_from_signature(arguments)
-    schema = {"type": "object", **schema}
-    return schema | {"additionalProperties": True} if takes_any_key else schema
+            # The list cannot be hashed, which keeps the user's types out of typing's cache.
+            annotation: Any = Annotated[_resolved(parameter, _definition(source)), pydantic.Field(alias=name), []]
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[f"field_{len(fields)}"] = annotation, default
+    return pydantic.create_model("Arguments", __config__=config, **fields)
 
 
 def _resolved(parameter: inspect.Parameter, definition: Callable[..., Any]) -> Any:

@@ -1,36 +1,47 @@
 """OpenAI and MCP tools, Python functions and pydantic models, brought to one shape."""
 
+import functools
 import itertools
 import json
-import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import cachetools
-
+from cgen_grammars.cache import cached
 from cgen_grammars.errors import RequestError
 from cgen_grammars.json_input import given_fields, given_text, json_text
 
 MAX_TOOLS = 1024
 MAX_NAME_LENGTH = 256
-_CACHED_CHARACTERS = 16_000_000
 _SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
 
 
 @dataclass(frozen=True, eq=False)
 class Tool:
-    """A tool that the model may call. Hashed by identity, which the grammar and prompt caches key on."""
+    """A tool that the model may call. Hashed by identity. Caches key on `plain`, and only weakly."""
 
     name: str
     description: str
     parameters: dict[str, Any]  # the JSON Schema as the user gave it; never mutated
     # OpenAI's `function` object as given: templates print it, so its keys and their order reach the model.
     declaration: dict[str, Any] | None = field(default=None, repr=False)
+    source: Any = field(default=None, repr=False)  # the function or model, whose own types a call must pass too
+    _plain: "Tool | None" = field(default=None, repr=False)
+
+    @property
+    def plain(self) -> "Tool":
+        """The tool without its `source`: the same object in every request that declares it."""
+        return self._plain or self
+
+    @functools.cached_property
+    def schema_text(self) -> str:
+        if self._plain:
+            return self._plain.schema_text
+        return json_text(self.parameters or {"properties": {}}, f"tool {self.name!r}")
 
 
 def prepare_tools(tools: Iterable[Any] | None) -> tuple[Tool, ...]:
-    """Check tools given in any accepted form. A tool seen before comes back as the same object."""
+    """Check tools given in any accepted form. A declaration seen before gives the same `plain` tool."""
     if tools is None:
         return ()
     if isinstance(tools, str | bytes | Mapping) or not isinstance(tools, Iterable):
@@ -54,10 +65,11 @@ def _prepare(source: Any, where: str) -> Tool:
     if callable(source):
         from cgen_grammars.tools.signature import declare  # loads pydantic
 
-        source = declare(source)
+        plain = _prepare(declare(source), where)
+        return replace(plain, source=source, _plain=plain)
     declaration = _declaration(source, where)
     name = _check(declaration, where)
-    return _interned(json_text(declaration, f"tool {name!r}"))[0]
+    return _interned(json_text(declaration, f"tool {name!r}"))
 
 
 def _declaration(source: Any, where: str) -> dict[str, Any]:
@@ -94,9 +106,10 @@ def _check_name(name: Any, where: str) -> str:
     return text
 
 
-@cachetools.cached(cachetools.LRUCache(_CACHED_CHARACTERS, getsizeof=lambda entry: entry[1]), lock=threading.Lock())
-def _interned(text: str) -> tuple[Tool, int]:
-    """The one Tool for a declaration's JSON text, and its size in the cache."""
+@cached
+def _interned(text: str) -> Tool:
+    """The one Tool for a declaration's JSON text."""
     declaration = json.loads(text)
     tool = Tool(declaration["name"], declaration.get("description", ""), declaration.get("parameters", {}), declaration)
-    return tool, max(len(text), 1000)  # a small tool's objects outweigh its text
+    _ = tool.schema_text  # so that the cache weighs it
+    return tool

@@ -1,3 +1,5 @@
+import copy
+import itertools
 import json
 import random
 
@@ -227,8 +229,70 @@ def test_a_lexer_that_blows_up_mid_call_is_replaced(smollm2):
     assert constraint.is_complete and constraint._detail < Detail.FULL
 
 
+def test_a_mask_is_not_carried_over_from_tokens_that_were_taken_back(llama3, llama3_tokenizer):
+    text = {"type": "string"}
+    tools = [tool({"query": text, "n": {"type": "integer"}}, "play", required=["query"]), tool({"a": text, "b": text})]
+    constraint = Constraint(llama3, catalog.find("llama3_builtin"), Turn(prepare_tools(tools)))
+    for start, may_go_on in (('<|python_tag|>f.call(a="Ann', True), ('<|python_tag|>play.call(query="Ann', False)):
+        tokens = llama3_tokenizer.encode(start, add_special_tokens=False)
+        constraint.advance(tokens)
+        assert (llama3.encode('",')[0] in allowed(constraint, llama3)) == may_go_on
+        constraint.rollback(len(tokens))
+
+
+@pytest.mark.parametrize("vocabulary", ["smollm2", "llama3"])
+@pytest.mark.parametrize("name", ["llama3_builtin", "hermes", "qwen3_coder", "llama4_pythonic"])
+def test_every_token_that_a_mask_allows_can_be_taken(name, vocabulary, request):
+    """Calls are begun, masked and taken back at random, as drafts do."""
+    vocabulary, dialect, rng = request.getfixturevalue(vocabulary), catalog.find(name), random.Random(name)
+    text = {"type": "string"}
+    tools = [
+        tool({"a": text}, "f"),
+        tool({"a": text, "b": text}, "g", required=["a"]),
+        tool({"a": text, "n": {"type": "integer"}}, "h", required=["a"]),
+    ]
+    calls = [{"name": each["name"], "arguments": {"a": "Ann Lee of Cork"}} for each in tools]
+    paths = [vocabulary.mask_tokenizer(dialect.texts).tokenize_str(dialect.render([call])) for call in calls]
+    turn = Turn(prepare_tools(tools), "required", reasoning="off")
+    constraint, tokens = Constraint(vocabulary, dialect, turn), []
+    for _ in range(16):
+        path = rng.choice(paths)
+        path = path[: len(path) - rng.choice([0, 1, 2, 3, 3, 4, 4, 5, 8, len(path)])]
+        num_kept = len(list(itertools.takewhile(bool, map(int.__eq__, tokens, path))))
+        constraint.rollback(len(tokens) - num_kept)
+        constraint.advance(path[num_kept:])
+        tokens, fresh = path, Constraint(vocabulary, dialect, turn)
+        fresh.advance(tokens)
+        options = allowed(constraint, vocabulary)
+        assert options == allowed(fresh, vocabulary)
+        # Plain words end no lexeme, so a sample of them will do.
+        marks = [token for token in options if b'"' in vocabulary.token_bytes(token)]
+        for token in {*marks, *rng.sample(options, min(len(options), 200))}.difference(vocabulary.stop_ids):
+            fresh.advance([token])
+            fresh.rollback(1)
+
+
+def test_added_tokens_can_be_written_unless_they_are_controls(smollm2_tokenizer):
+    tokenizer = copy.deepcopy(smollm2_tokenizer)
+    texts = ["<div>", "<tool_call>", "<|fim_pad|>", "<turn>"]
+    tokenizer.add_tokens(texts)
+    tokenizer.chat_template = "<turn>{{ messages }}"
+    div, marker, *controls = tokenizer.convert_tokens_to_ids(texts)
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), [2])
+    constraint = Constraint(vocabulary, HERMES, Turn(TOOLS, named="weather", reasoning="off"))
+    assert constraint.forced_tokens()[0] == marker
+    constraint.advance(tokenizer.encode(HERMES.render([CALL]).partition("Cork")[0]))
+    for options in (allowed(constraint, vocabulary), allowed(Constraint(vocabulary, HERMES, Turn()), vocabulary)):
+        assert div in options and not set(controls) & set(options)
+    assert vocabulary.encode("<div>") == [div] and vocabulary.token_bytes(div) == b"<div>"
+
+
 def test_a_turn_checks_its_choice():
     with pytest.raises(RequestError, match=r"'nope'.*weather"):
         Turn(TOOLS, named="nope")
     with pytest.raises(RequestError, match="at least one tool"):
         Turn(choice="required")
+    for choice in ("weather", {"type": "function", "function": {"name": "weather"}}):
+        assert Turn.of(TOOLS, choice) == Turn(TOOLS, "required", "weather")
+    with pytest.raises(RequestError, match="tool_choice: use"):
+        Turn.of(TOOLS, {"type": "web_search"})

@@ -2,12 +2,11 @@ import itertools
 import json
 import random
 import re
-import time
 from decimal import Decimal
 from ipaddress import IPv6Address
 
 import pytest
-from jsonschema import FormatChecker
+from jsonschema import Draft202012Validator, FormatChecker
 
 from cgen_grammars import Constraint, RequestError, Turn, Vocabulary, catalog, prepare_tools, unmasked_keywords
 from cgen_grammars.schema.formats import FORMATS
@@ -128,18 +127,82 @@ def test_a_number_that_rounds_onto_its_bound_is_refused():
     assert "exclusiveMaximum" in HERMES.parse(text, tools).errors[0]
 
 
-def test_a_check_that_would_never_end_fails_the_call(monkeypatch):
-    monkeypatch.setattr("cgen_grammars.schema.validate._MAX_SECONDS", 0.05)
-    doubling = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(40)} | {"40": {}}
-    for schema in ({"$ref": "#/$defs/0"}, {"pattern": "^(a|aa)+$"}):
-        tools = [tool({"v": schema}, **{"$defs": doubling})]
-        text = HERMES.render([{"name": "f", "arguments": {"v": "a" * 80 + "b"}}])
-        assert "too long" in HERMES.parse(text, tools).errors[0]
-
-
 def test_declared_objects_are_closed_by_the_mask_only():
     text = HERMES.render([{"name": "weather", "arguments": {"city": "Cork", "mood": 1}}])
     assert not HERMES.accepts(text, [WEATHER]) and HERMES.parse(text, [WEATHER]).tool_calls
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "llama4_pythonic"])
+def test_empty_properties_mean_no_arguments_at_the_root_and_any_object_inside(name):
+    dialect, free = catalog.find(name), {"type": "object", "properties": {}}
+    arguments = {"inputs": {"ref": "main"}}
+    for declared, is_open in [
+        (tool({"inputs": free}), True),
+        (tool({"inputs": free | {"additionalProperties": False}}), False),
+        (tool({"inputs": free | {"unevaluatedProperties": False}}), False),
+        (tool({}), False),
+    ]:
+        assert is_masked_in(dialect, dialect.render([{"name": "f", "arguments": arguments}]), [declared]) == is_open
+
+
+def test_an_answer_has_its_keys_in_the_declared_order():
+    rng = random.Random(0)
+    for _ in range(16):
+        keys = rng.sample("abc", 3)
+        extras = {"minProperties": rng.randint(0, 3), "maxProperties": rng.randint(2, 4)}
+        extras |= {"dependentRequired": {rng.choice(keys): [rng.choice(keys)]}}
+        inner = tool({key: {} for key in keys}, required=rng.sample(keys, rng.randint(0, 2)))["parameters"]
+        inner |= dict(rng.sample(list(extras.items()), rng.randint(0, 1))) | {
+            "additionalProperties": rng.random() < 0.5
+        }
+        turn = Turn(answer_schema={"items": inner})
+        for written in (order for count in range(4) for order in itertools.permutations("abcz", count)):
+            value = dict.fromkeys(written, 1)
+            is_in_order = list(written) == [key for key in [*keys, "z"] if key in written]
+            expected = is_in_order and Draft202012Validator(inner).is_valid(value)
+            assert Constraint(BYTES, HERMES, turn).accepts(json.dumps([value]).encode()) == expected, (inner, value)
+
+
+def test_the_replaced_keywords_agree_with_jsonschema():
+    rng = random.Random(0)
+    values = [0, 1, True, "a", [], [1], [1, True], [1, 1], [[0], [False]], [1, "a", 0], {}, {"a": 1}, {"a": True}]
+    values += [{"a": 1, "b": "a"}, {"ab": 0, "c": 1}]
+
+    def schema(depth):
+        if not depth:
+            return rng.choice([True, False, {"type": "integer"}, {"$ref": "#/$defs/x"}, {"required": ["a"]}])
+        inner = [schema(rng.randrange(depth)) for _ in range(2)]
+        keywords = {"enum": rng.sample(values, 9), "const": rng.choice(values), "uniqueItems": True}
+        keywords |= dict.fromkeys(("allOf", "anyOf", "oneOf", "prefixItems"), inner)
+        keywords |= {key: {"a": inner[0]} for key in ("properties", "patternProperties", "dependentSchemas")}
+        for key in ("if", "then", "else", "items", "contains", "additionalProperties"):
+            keywords[key] = rng.choice(inner)
+        return dict(rng.sample(list(keywords.items()), 3))
+
+    for _ in range(250):
+        rest = dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), schema(0))
+        document = schema(3) | rest | {"$defs": {"x": {"properties": {"b": True}, "prefixItems": [True]}}}
+        ours, reference = Turn(answer_schema=document).answer, Draft202012Validator(document)
+        for value in values:
+            assert (ours.find_fault(json.dumps(value)) is None) == reference.is_valid(value), (document, value)
+
+
+@pytest.mark.parametrize(
+    ("schema", "keywords"),
+    [
+        ({"type": "integer", "multipleOf": 1_000_003}, ["multipleOf"]),
+        ({"type": "integer", "multipleOf": 7, "maximum": 99}, []),
+        ({"type": "integer", "exclusiveMaximum": 10**50}, ["exclusiveMaximum"]),
+        ({"type": "string", "maxLength": 5000, "pattern": r"\ba"}, ["maxLength", "pattern"]),
+        ({"type": "array", "uniqueItems": True, "maxItems": 5000}, ["maxItems", "uniqueItems"]),
+        ({"type": "array", "uniqueItems": True, "items": {"enum": [1, 2]}}, []),
+        ({"enum": [1, 2], "not": {"const": 1}}, []),
+        ({"allOf": [{"anyOf": [{"required": [f"a{i}"]}, {"required": ["b"]}]} for i in range(9)]}, ["allOf"]),
+    ],
+    ids=str,
+)
+def test_the_grammar_says_what_it_leaves_out(schema, keywords):
+    assert unmasked_keywords(*prepare_tools([tool({"v": schema})])) == keywords
 
 
 def test_formats_agree_with_the_standard_library():
@@ -179,25 +242,13 @@ def nested(depth):
         ({"properties": ["a"]}, "must be an object"),
         ("string", "must be a schema"),
         (nested(101), "deep"),
-        ({"anyOf": [{}] * 20_001}, "subschemas"),
-        ({"enum": list(range(100_001))}, "enum values"),
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_bad_schemas_are_refused_quickly_and_by_name(schema, reason):
+def test_bad_schemas_are_refused_by_name(schema, reason):
     tools = prepare_tools([WEATHER, tool({"v": schema}, "culprit")])
-    start = time.process_time()
     with pytest.raises(RequestError, match=f"culprit.*{re.escape(reason)}"):
         Constraint(BYTES, HERMES, Turn(tools))
-    assert time.process_time() - start < 1
-
-
-def test_tools_past_the_limit_together_are_refused_quickly():
-    tools = prepare_tools([tool({f"k{k}": {"maximum": i} for k in range(30)}, f"t{i}") for i in range(1000)])
-    start = time.process_time()
-    with pytest.raises(RequestError, match="20,000 subschemas in all"):
-        Constraint(BYTES, HERMES, Turn(tools))
-    assert time.process_time() - start < 1
 
 
 def test_an_optional_key_that_nothing_meets_is_left_out():

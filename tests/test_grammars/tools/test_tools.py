@@ -103,7 +103,7 @@ def test_function_with_each_docstring_style(arguments):
         },
         "required": ["city"],
     }
-    assert one(forecast) is tool
+    assert one(forecast).plain is tool.plain
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
