@@ -1,5 +1,7 @@
 """One cache for all that is derived from tools and schemas, bounded by the memory that it really holds."""
 
+import abc
+import enum
 import functools
 import gc
 import sys
@@ -14,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_BYTES = 48 << 20
 _ENTRY_BYTES = 300  # the cache's own records
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_SHARED = {type, abc.ABCMeta, enum.EnumType, types.FunctionType, types.ModuleType, types.NoneType, bool}
 _entries: cachetools.LRUCache[Any, tuple[Any, int]] = cachetools.LRUCache(MAX_BYTES, getsizeof=lambda entry: entry[1])
 _lock = threading.Lock()
 
@@ -41,10 +43,14 @@ def remembered(key: tuple[Any, ...], build: Callable[[], Any]) -> Any:
     return entry[0]
 
 
-def _size_of(*layer: Any) -> int:
-    sizes: dict[int, int] = {}
-    while new := {id(item): item for item in layer if id(item) not in sizes and not isinstance(item, _CODE)}:
-        sizes.update(zip(new, map(sys.getsizeof, new.values()), strict=True))
-        keys = (key for item in new.values() if type(item) is dict for key in item)  # the collector skips strings
-        layer = (*gc.get_referents(*new.values()), *keys)
-    return sum(sizes.values())
+def _size_of(*roots: Any) -> int:
+    found: dict[int, Any] = {}
+    pending = list(roots)
+    for item in pending:  # grows as it is read
+        kind = type(item)
+        if kind is str:
+            found[id(item)] = item
+        elif kind not in _SHARED and id(item) not in found:
+            found[id(item)] = item
+            pending += (*item, *item.values()) if kind is dict else gc.get_referents(item)
+    return sum(map(sys.getsizeof, found.values()))

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from cgen_grammars.errors import RequestError
 
 COMPILE_STEPS = 1_500_000  # for all the tools and the `response_format` of a request
-_STEPS_BEFORE_PAUSES = 5000
-_STEPS_BETWEEN_PAUSES = 300
+_STEPS_BEFORE_PAUSES = 10_000  # ten tools compile without one
+_STEPS_BETWEEN_PAUSES = 400
 
 
 class OverBudgetError(RequestError):
@@ -24,7 +24,7 @@ class _Budget:
         self.num_left = num_steps
         self.next_pause = max(num_steps - _STEPS_BEFORE_PAUSES, 0)
         # Steps decide, so that results do not depend on load. The thread's own clock only catches a miscount.
-        self.deadline = time.thread_time() + 1 + num_steps * 0.5e-6
+        self.deadline = time.thread_time() + 1 + num_steps * 0.7e-6
 
 
 _current: contextvars.ContextVar[_Budget | None] = contextvars.ContextVar("budget", default=None)
@@ -47,11 +47,8 @@ def compiling(owner: str) -> Iterator[None]:
         with budget():
             yield
     except OverBudgetError as error:
-        if error.args:
-            raise
-        raise OverBudgetError(
-            f"{owner}: too much work to compile, with the schemas before it; offer fewer tools or simpler schemas"
-        ) from None
+        error.args = error.args or (f"{owner}: too much work to compile; offer fewer tools or simpler schemas",)
+        raise
 
 
 def spend(num_steps: int) -> None:

@@ -49,7 +49,11 @@ class Schema:
         return self.text, self.only_objects, self.close_objects, self.keep_order
 
     def _compiled(self, part: str, build: Callable[[], Any]) -> Any:
-        return remembered((part, *self.key), lambda: compiling(self.owner)(build)())
+        def build_within_budget() -> Any:
+            with compiling(self.owner):
+                return build()
+
+        return remembered((part, *self.key), build_within_budget)
 
     def _normalize(self) -> dict[str, Any]:
         document = normalize(json.loads(self.text), self.owner)
