@@ -26,7 +26,7 @@ _KEYS_OF: weakref.WeakKeyDictionary[Tool, tuple[Key, ...]] = weakref.WeakKeyDict
 
 
 def keys_of(tool: Tool) -> tuple[Key, ...]:
-    if tool not in _KEYS_OF:
+    if (tool := tool.plain) not in _KEYS_OF:
         _KEYS_OF[tool] = _keys(tool)
     return _KEYS_OF[tool]
 

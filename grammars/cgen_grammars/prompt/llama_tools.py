@@ -26,7 +26,8 @@ def trained_names(tools: tuple[Tool, ...]) -> list[str]:
 
 def with_custom_tools(tools: tuple[Tool, ...], custom_tools: Any) -> tuple[Tool, ...]:
     try:
-        return prepare_tools(dict.fromkeys(tools + prepare_tools(custom_tools)).keys())
+        both = tools + prepare_tools(custom_tools)
+        return prepare_tools({(tool.name, tool.description, tool.schema_text): tool for tool in both}.values())
     except RequestError as error:
         raise RequestError(f"chat_template_kwargs.custom_tools: {error}") from None
 

@@ -135,7 +135,7 @@ class Prompter:
 
     def _shown(self, tool: Tool) -> dict[str, Any]:
         """A tool as templates expect it."""
-        if tool not in self._shown_tools:
+        if (tool := tool.plain) not in self._shown_tools:
             function = tool.declaration or plain_copy(
                 {"name": tool.name, "description": tool.description, "parameters": tool.parameters},
                 f"tool {tool.name!r}",
