@@ -5,6 +5,7 @@ Ray does not promise to keep the names from `_private`, the router or `serve.sta
 
 import asyncio
 import contextlib
+import contextvars
 import hashlib
 import json
 import os
@@ -156,7 +157,8 @@ class Replicas:
         deadline = timeout and asyncio.get_running_loop().time() + timeout
         handle = self._handle.options(method_name="answer", stream=True, session_id=_routing_key(tools))
         for attempt in range(1, _NUM_ATTEMPTS + 1):
-            response: Any = handle.remote(messages, tools, options, is_streamed)
+            # In the HTTP request's own context its choices would share one id, and Ray's router would lose some.
+            response: Any = contextvars.Context().run(handle.remote, messages, tools, options, is_streamed)
             item = None
             try:
                 while not isinstance(item, Reply):

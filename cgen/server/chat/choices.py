@@ -74,5 +74,5 @@ def _counting(trial: Reply | None, index: int, item: Event | Reply) -> Event | R
         return item
     stats = replace(item.stats, first_token_seconds=trial.stats.total_seconds + item.stats.first_token_seconds)
     has_read = index == 0 and not trial.stats.forced  # a forced token needs no pass
-    usage = replace(item.usage, cached_tokens=trial.usage.cached_tokens) if has_read else item.usage
-    return replace(item, stats=stats, usage=usage)
+    num_cached = min(item.usage.cached_tokens, trial.usage.cached_tokens) if has_read else item.usage.cached_tokens
+    return replace(item, stats=stats, usage=replace(item.usage, cached_tokens=num_cached))

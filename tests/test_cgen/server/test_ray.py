@@ -117,11 +117,13 @@ def test_a_tool_list_returns_to_the_replica_that_cached_it(ray_url):
         assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] <= 32
 
 
-def test_many_choices_count_the_prompt_once(ray_url):
+def test_many_choices_all_arrive_and_count_the_prompt_once(ray_url):
     body = HELLO | {"messages": tiny.ask("Count on. " * 20), "n": 2, "logit_bias": ENDLESS["logit_bias"]}
     usage = post(ray_url, body).json()["usage"]
     assert usage["completion_tokens"] == 8
     assert 60 < usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] < 120
+    for _ in range(8):  # Ray's router loses one of two calls with the same id only if they wait together
+        assert len(post(ray_url, body | {"max_tokens": 1}, timeout=30).json()["choices"]) == 2
 
 
 def test_overload_and_a_dead_engine(ray_url):
