@@ -216,6 +216,7 @@ def test_a_refused_token_is_an_error_and_never_a_finish():
     ):
         with pytest.raises(GrammarError):
             step()
+    assert constraint._detail == Detail.FULL  # llguidance's wording told the refusal from a limit
 
 
 def test_a_lexer_that_blows_up_mid_call_is_replaced(smollm2):
