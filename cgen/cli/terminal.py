@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.text import Text
 
 from cgen.core.reply import Reply
-from cgen.core.transcript import CallEvent
 from cgen_grammars import Event, Prompt
 
 # The brackets stand in for the colours where there are none.
@@ -25,7 +24,7 @@ def print_stream(items: Iterable[Event | Reply]) -> Reply:
         if open_line and open_line is not stream:
             print(file=open_line)
         open_line = stream
-        if isinstance(item, CallEvent):
+        if isinstance(item, Event) and item.tool_call:
             print(printable(f"{item.tool_call.function.name}({item.text})"), flush=True)
         elif stream:
             print(printable(item.text), end="", file=stream, flush=True)

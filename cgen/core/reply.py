@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal, Self
 
 from cgen.core.sample import Origin, Pick
 from cgen.core.sequence import Sequence
-from cgen.core.transcript import CallEvent
 from cgen_grammars import Parsed, ToolCall, Vocabulary
 
 
@@ -73,17 +72,17 @@ class Reply:
         """Raises the sequence's error, if it has one."""
         if sequence.error:
             raise sequence.error
-        events, meter, vocabulary = sequence.transcript.events, sequence.meter, sequence.vocabulary
+        parsed, meter, vocabulary = Parsed.of(sequence.transcript.events), sequence.meter, sequence.vocabulary
         assert sequence.finish_reason and meter.end
-        calls = [event.tool_call for event in events if isinstance(event, CallEvent)]
+        calls = parsed.tool_calls
         picks = sequence.picks[: len(sequence.tokens) - sequence.num_prompt]
         tokens = [Token(pick.token, vocabulary.token_bytes(pick.token), pick.origin) for pick in picks]
         origins, num_written = Counter(pick.origin for pick in sequence.picks), len(sequence.picks)
         has_logprobs = sequence.request.logprobs or sequence.request.top_logprobs
         return cls(
             tool_calls=calls,
-            content="".join(event.text for event in events if event.kind == "text") or None,
-            reasoning="".join(event.text for event in events if event.kind == "reasoning") or None,
+            content=parsed.content,
+            reasoning=parsed.reasoning,
             finish_reason="tool_calls" if calls and sequence.finish_reason == "stop" else sequence.finish_reason,
             usage=Usage(sequence.num_prompt, num_written, sequence.num_prompt + num_written, meter.num_reused),
             stats=Stats(

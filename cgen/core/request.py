@@ -74,11 +74,11 @@ class Request(BaseModel):
                 return None, ""
             case type() as model:
                 return model, ""
-            case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as fields}:
-                return schema, fields.get("description") or ""
-            case {"type": "json_object", "schema": dict(beside)}:  # llama.cpp's spelling
+            case {"type": "json_schema", "json_schema": {"schema": dict(named)} as fields}:
+                return named, fields.get("description") or ""
+            case {"type": "json_object", "schema": dict() as beside}:  # llama.cpp's spelling
                 return beside, ""
-            case {"type": "json_object", **others} if not any(others.values()):
+            case {"type": "json_object"} as given if not (given.get("schema") or given.get("json_schema")):
                 return {"type": "object"}, ""
         raise RequestError(
             'response_format: use {"type": "text"}, {"type": "json_object"}, '
@@ -93,7 +93,7 @@ class Request(BaseModel):
             messages,
             prepare_tools(tools),
             tool_choice=self.tool_choice,
-            answer_schema=schema.model_json_schema() if isinstance(schema, type) else schema,
+            answer_schema=schema,
             answer_description=description,
             reasoning_effort=self.reasoning_effort,
             template_kwargs=self.chat_template_kwargs,

@@ -4,19 +4,11 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import Any
 
-from cgen_grammars import Event, Parser, ToolCall
+from cgen_grammars import Event, Parser
 
 Submit = Callable[[Callable[[], Any]], Future[Any]]
-
-
-@dataclass(frozen=True)
-class CallEvent(Event):
-    """A `call_end` event, with the call as it will stand in the reply."""
-
-    tool_call: ToolCall = field(kw_only=True)
 
 
 class Transcript:
@@ -32,7 +24,6 @@ class Transcript:
         self.is_stopped = False
         self._stops = stops
         self._held = ""  # text that may turn out to begin a stop string
-        self._name = ""
         self._has_ended = False
 
     def feed(self, token: int) -> list[Event]:
@@ -67,14 +58,8 @@ class Transcript:
             self._release()
             if event.kind == "call_error":
                 self.error = self.error or event
-                continue
-            if event.kind == "call_start":
-                self._name = event.text
-            elif event.kind == "call_end":
-                event = CallEvent(
-                    event.kind, event.text, event.call_index, tool_call=ToolCall.new(self._name, event.text)
-                )
-            self.events.append(event)
+            else:
+                self.events.append(event)
         if self._has_ended:
             self._release()
         return self.events[num_events:]

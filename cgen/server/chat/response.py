@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from cgen.core.reply import Logprob, Reply
-from cgen.core.transcript import CallEvent
 from cgen_grammars import Event
 
 END_OF_STREAM = b"data: [DONE]\n\n"
@@ -36,7 +35,7 @@ class Completion:
             yield self._delta(index, {"role": "assistant"})
         if isinstance(item, Reply):
             yield self._delta(index, {}, **_ending(item))
-        elif isinstance(item, CallEvent):
+        elif item.tool_call:
             yield self._delta(index, {"tool_calls": [{"index": self._num_calls[index], **asdict(item.tool_call)}]})
             self._num_calls[index] += 1
         else:

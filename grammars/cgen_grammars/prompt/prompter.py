@@ -20,6 +20,7 @@ from cgen_grammars.prompt.detect import Detection, detect_in, own_dialect, selec
 from cgen_grammars.prompt.messages import Message, PastCall, prepare_messages
 from cgen_grammars.prompt.pieces import Pieces, find_pieces, marked
 from cgen_grammars.prompt.reasoning import ModelReasoning, reasoning_variables
+from cgen_grammars.schema.schema import Schema
 from cgen_grammars.tools.tool import Tool
 from cgen_grammars.turn import ReasoningState, Turn
 
@@ -69,7 +70,7 @@ class Prompter:
         tools: tuple[Tool, ...],
         *,
         tool_choice: Any = "auto",
-        answer_schema: dict[str, Any] | None = None,
+        answer_schema: dict[str, Any] | type | None = None,
         answer_description: str = "",
         reasoning_effort: str | None = None,
         template_kwargs: dict[str, Any] | None = None,
@@ -210,7 +211,7 @@ def _block(dialect: Dialect, calls: list[dict[str, Any]], tools: tuple[Tool, ...
 
 
 def _answer_prompt(schema: Any, description: str) -> str:
-    text = json_text(schema, "response_format")
+    text = Schema.of_answer(schema).text
     rule = wording.ANY_OBJECT_PROMPT if schema == {"type": "object"} else wording.ANSWER_PROMPT.format(schema=text)
     return "\n".join(filter(None, [given_text(description, "response_format.json_schema.description"), rule]))
 

@@ -1,6 +1,6 @@
 import uuid
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
 EventKind = Literal["text", "reasoning", "call_start", "arguments", "call_end", "call_error"]
@@ -17,6 +17,7 @@ class Event:
     kind: EventKind
     text: str = ""
     call_index: int | None = None
+    tool_call: "ToolCall | None" = field(default=None, compare=False)  # of a `call_end`
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,15 +48,12 @@ class Parsed:
     errors: list[str]  # why each malformed or invalid call stayed in `content`
 
     @staticmethod
-    def of(events: Iterable[Event]) -> "Parsed":
-        texts: dict[str, list[str]] = {"text": [], "reasoning": [], "call_start": [], "call_error": [], "arguments": []}
-        calls = []
-        for event in events:
-            if event.kind == "call_end":
-                calls.append(ToolCall.new(texts["call_start"][-1], event.text))
-            else:
-                texts[event.kind].append(event.text)
-        return Parsed("".join(texts["text"]) or None, "".join(texts["reasoning"]) or None, calls, texts["call_error"])
+    def of(events: Sequence[Event]) -> "Parsed":
+        def texts(kind: EventKind) -> list[str]:
+            return [event.text for event in events if event.kind == kind]
+
+        calls = [event.tool_call for event in events if event.tool_call]
+        return Parsed("".join(texts("text")) or None, "".join(texts("reasoning")) or None, calls, texts("call_error"))
 
     @property
     def message(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from cgen_grammars.syntax.cursor import GAP, Cursor, MalformedError, Reading, Su
 from cgen_grammars.syntax.declaration import Declaration
 from cgen_grammars.syntax.slots import loose_pattern
 from cgen_grammars.syntax.strings import dump_string, fragment
-from cgen_grammars.text.event import Event
+from cgen_grammars.text.event import Event, ToolCall
 from cgen_grammars.turn import Turn
 
 _PLAIN_NAME = f"{NAME_CHARACTER}{{1,256}}"
@@ -311,11 +311,11 @@ class Parser:
                 problem = f"no tool named {self._name!r}"
             elif self._validate and (fault := (yield from self._cursor.wait_for(lambda: schema.find_fault(arguments)))):
                 problem = f"{schema.owner}: {fault}"
-        self._is_calling, self._name = False, None
-        if problem is None:
-            self._events.append(Event("call_end", arguments, self._num_calls))
+        self._is_calling, name, self._name = False, self._name, None
+        if name and problem is None:
+            self._events.append(Event("call_end", arguments, self._num_calls, ToolCall.new(name, arguments)))
             self._num_calls += 1
         else:
-            self._events.append(Event("call_error", problem, self._num_calls))
+            self._events.append(Event("call_error", str(problem), self._num_calls))
             self._content.emit(raw)
         return problem is None
