@@ -28,6 +28,7 @@ from tiny import SMALL
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")  # Ray raises them
 BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
 

@@ -16,6 +16,12 @@ def test_each_kind_of_soak_request_gets_what_it_expects(url, kind):
     assert soak.held_at_rest(url) == 0
 
 
+@pytest.mark.parametrize("kind", soak.DEAR)
+def test_each_dear_request_is_answered_or_refused(url, kind):
+    probe = soak.probe(kind, random.Random(0))
+    assert soak.outcome(url, probe) in map(str, probe.statuses)
+
+
 def test_the_soak_notices_wrong_answers(url):
     call = soak.probe("call", random.Random(0))
     cut_off = soak.Probe(call.kind, call.body | {"max_tokens": 1}, values=call.values)

@@ -98,16 +98,24 @@ def test_the_key_guards_all_but_health(engine):
         assert post(url, HELLO, headers={"authorization": "Bearer secret", "host": "service.test"}).is_success
 
 
-def test_each_key_has_a_cache_scope_that_no_request_can_name(engine, monkeypatch):
+def test_keys_share_no_message_and_a_salt_shares_part_of_one(engine, monkeypatch):
+    def num_cached(key, ending, **fields):
+        body = HELLO | {"messages": [{"role": "user", "content": f"My code is 1234567{ending}"}], "max_tokens": 1}
+        reply = post(url, body | fields, headers={"authorization": f"Bearer {key}"})
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
     monkeypatch.setattr(engine, "agenerate", spy := Mock(wraps=engine.agenerate))
     with running(create_app(engine, api_key=["first", "second"])) as url:
-        for key in ("first", "second", "first"):
-            assert post(url, HELLO, headers={"authorization": f"Bearer {key}"}).is_success
-        first, second, again = (call.kwargs["cache_scope"] for call in spy.call_args_list)
-        assert first == again != second and "first" not in first
-        refusal = post(url, HELLO | {"cache_scope": first}, headers={"authorization": "Bearer second"})
-        assert error_of(refusal, 400)["param"] == "cache_scope"
-        error_of(post(url, HELLO, headers={"authorization": f"Bearer {first}"}), 401)
+        assert post(url, HELLO, headers={"authorization": "Bearer first"}).is_success  # caches the template's own start
+        for fields in ({}, {"cache_salt": "ours"}):
+            unknown = num_cached("first", "8", **fields)
+            assert num_cached("second", "8", **fields) == unknown < num_cached("first", "8", **fields)
+        assert num_cached("first", "9", cache_salt="ours") > num_cached("first", "9") == unknown
+
+        scope = spy.call_args.kwargs["cache_scope"]
+        assert "first" not in scope
+        error_of(post(url, HELLO, headers={"authorization": f"Bearer {scope}"}), 401)
+        error_of(post(url, HELLO | {"cache_scope": scope}, headers={"authorization": "Bearer second"}), 400)
 
 
 @pytest.mark.parametrize("key", ["", [], ["secret", " "], [None], 1234])
