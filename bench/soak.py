@@ -3,7 +3,6 @@
 import argparse
 import json
 import random
-import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -34,12 +33,14 @@ def dear_schemas(number: int) -> dict[str, dict[str, Any]]:
     """Schemas that cost a plain compiler or validator minutes or gigabytes. `number` keeps them out of caches."""
     branches = {f"d{level}": {"anyOf": [{"$ref": f"#/$defs/d{level + 1}"}] * 2} for level in range(24)}
     key = f"{number:a<48}!"
-    layers: dict[str, Any] = {"properties": {"x": {"const": number}}, "required": ["x"]}
+    layers: dict[str, Any] = {"type": "object", "properties": {"x": {"const": number}}, "required": ["x"]}
     for _ in range(15):
         layers = {"allOf": [layers], "unevaluatedProperties": False}
     return {
         "nested anyOf": {"$ref": "#/$defs/d0", "$defs": branches | {"d24": {"const": number}}},
         "backtracking key": {
+            "type": "object",
+            "maxProperties": 1,
             "properties": {key: {"const": 1}},
             "required": [key],
             "patternProperties": {"^([a-z0-9]+_?)+$": {}},
@@ -74,7 +75,7 @@ def probe(kind: str, rng: random.Random) -> Probe:
     values = rng.sample(range(10**6), 2)
     messages = [{"role": "user", "content": f"Switch to {values[0]}."}]
     text = {"messages": messages, "max_tokens": 3, "temperature": 1, "stream": kind.startswith("streamed")}
-    text |= {"tools": [switch(rng.sample(range(10**6), 500))], "tool_choice": "none"}
+    text |= {"tools": [switch(rng.sample(range(10**6), 2000))], "tool_choice": "none"}  # these fill the caches
     call = text | {"tools": [switch(values)], "tool_choice": "switch", "max_tokens": 128}
     match kind:
         case "call" | "streamed call":
@@ -165,9 +166,19 @@ def beside_a_stream(url: str, talk: dict[str, Any], probe: Probe | None) -> Row:
         answered = pool.submit(answer)
         health = pool.submit(slowest_health)
         num_chunks = next((count for count, _ in enumerate(chunks) if answered.done()), 0)
-        pace = num_chunks / (time.perf_counter() - start)
+        watched = time.perf_counter() - start
         text, seconds = answered.result()
-        return {"outcome": text, "seconds": seconds, "pace": pace, "health": health.result()}
+        return {
+            "outcome": text,
+            "seconds": seconds,
+            "chunks": num_chunks,
+            "watched": watched,
+            "health": health.result(),
+        }
+
+
+def pace(rows: Sequence[Row]) -> float:
+    return sum(row["chunks"] for row in rows) / sum(row["watched"] for row in rows)
 
 
 def held_at_rest(url: str) -> int:
@@ -224,21 +235,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with command.plain_errors():
         outcomes, rounds, timings = soak(options)
     growth = rounds[-1]["resident MB"] - rounds[(len(rounds) - 1) // 2]["resident MB"]  # the caches fill at first
-    usual, *dear = beside = [
+    _, *dear = beside = [
         {
             "dear request": kind,
             "slowest s": round(max(row["seconds"] for row in rows), 2),
-            "other's tokens/s": round(statistics.mean(row["pace"] for row in rows), 1),
+            "other's tokens/s": round(pace(rows), 1),
             "slowest /health s": round(max(row["health"] for row in rows), 3),
         }
         for kind, rows in timings.items()
     ]
-    pace = statistics.mean(row["other's tokens/s"] for row in dear)
+    slowed_pace = pace([row for kind in DEAR for row in timings[kind]])
     checks = {
         "every request got its answer or its error": not any(text.startswith("FAULT") for _, text in outcomes),
         "overload was refused": outcomes["overload", "429"] > 0,
         f"dear requests took at most {MAX_DEAR_SECONDS} s": all(row["slowest s"] <= MAX_DEAR_SECONDS for row in dear),
-        f"they slowed another at most {MAX_SLOWDOWN} times": 0 < usual["other's tokens/s"] <= MAX_SLOWDOWN * pace,
+        f"they slowed another at most {MAX_SLOWDOWN} times": 0 < pace(timings["none"]) <= MAX_SLOWDOWN * slowed_pace,
         f"/health took at most {MAX_HEALTH_SECONDS} s": all(
             row["slowest /health s"] <= MAX_HEALTH_SECONDS for row in dear
         ),
