@@ -24,7 +24,7 @@ LIMITS = {"max_batch": 8, "max_queue": 16, "kv_memory": 2**28, "prefix_cache_tok
 NUM_CLIENTS = 6
 BURST = 2 * (LIMITS["max_batch"] + LIMITS["max_queue"])
 MIX: dict[str, float] = {"call": 2, "streamed call": 1, "text": 2, "streamed text": 2, "disconnect": 2, "deadline": 1}
-MIX |= {"broken JSON": 2, "bad field": 2, "deep body": 1, "large body": 0.3}
+MIX |= {"broken JSON": 2, "bad field": 2, "deep body": 1, "large body": 0.3, "long prompt, n=16": 0.5}
 MAX_DEAR_SECONDS, MAX_HEALTH_SECONDS, MAX_SLOWDOWN = 2, 0.5, 2
 Row = dict[str, Any]
 
@@ -38,13 +38,7 @@ def dear_schemas(number: int) -> dict[str, dict[str, Any]]:
         layers = {"allOf": [layers], "unevaluatedProperties": False}
     return {
         "nested anyOf": {"$ref": "#/$defs/d0", "$defs": branches | {"d24": {"const": number}}},
-        "backtracking key": {
-            "type": "object",
-            "maxProperties": 1,
-            "properties": {key: {"const": 1}},
-            "required": [key],
-            "patternProperties": {"^([a-z0-9]+_?)+$": {}},
-        },
+        "backtracking key": {"const": {key: 1}, "patternProperties": {"^([a-z0-9]+_?)+$": {}}},
         "nested allOf": layers,
         "huge repeat": {"type": "string", "pattern": f"^(x{number}|((a{{1000}}){{1000}}){{100}})$", "maxLength": 9},
         "huge enum": {"enum": list(range(number, number + 120_000))},
@@ -75,7 +69,7 @@ def probe(kind: str, rng: random.Random) -> Probe:
     values = rng.sample(range(10**6), 2)
     messages = [{"role": "user", "content": f"Switch to {values[0]}."}]
     text = {"messages": messages, "max_tokens": 3, "temperature": 1, "stream": kind.startswith("streamed")}
-    text |= {"tools": [switch(rng.sample(range(10**6), 2000))], "tool_choice": "none"}  # these fill the caches
+    text |= {"tools": [switch(rng.sample(range(10**6), 8000))], "tool_choice": "none"}  # these fill the caches
     call = text | {"tools": [switch(values)], "tool_choice": "switch", "max_tokens": 128}
     match kind:
         case "call" | "streamed call":

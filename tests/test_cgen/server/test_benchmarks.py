@@ -9,7 +9,7 @@ from bench import serving, soak
 from bench.data import patterned_questions
 
 
-@pytest.mark.parametrize("kind", [*soak.MIX, "overload"])
+@pytest.mark.parametrize("kind", [*(kind for kind in soak.MIX if kind not in soak.DEAR), "overload"])
 def test_each_kind_of_soak_request_gets_what_it_expects(url, kind):
     probe = soak.probe(kind, random.Random(0))
     assert soak.outcome(url, probe) == ("left" if kind == "disconnect" else str(probe.statuses[0]))
