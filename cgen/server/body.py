@@ -1,9 +1,14 @@
 """Read a request's JSON, within limits."""
 
 import asyncio
+import contextlib
+import ctypes
 import json
+import platform
+from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from cgen.server.failure import Failure
@@ -12,9 +17,23 @@ MAX_BODY_BYTES = 4 * 2**20
 BYTES_PER_VALUE = 32  # the limit on a body's JSON values is its limit in bytes over this
 MAX_DEPTH = 128
 READ_SECONDS = 60
+_LARGE_BYTES = 2**17
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
-async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
+@contextlib.asynccontextmanager
+async def json_body(request: Request, max_bytes: int) -> AsyncIterator[dict[str, Any]]:
+    """The body, for a block that answers it."""
+    data = await _read(request, max_bytes)
+    try:
+        yield _parse(data, max(max_bytes, MAX_BODY_BYTES) // BYTES_PER_VALUE)
+    finally:
+        # Tokenizing takes hundreds of times the text's size, and glibc would keep that much for every thread.
+        if len(data) > _LARGE_BYTES and _HAS_GLIBC:
+            await run_in_threadpool(ctypes.CDLL(None).malloc_trim, 0)
+
+
+async def _read(request: Request, max_bytes: int) -> bytes:
     # A browser sends this type to another origin only after asking, and we never agree.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Failure(415, "send the header Content-Type: application/json")
@@ -31,11 +50,7 @@ async def read_json(request: Request, max_bytes: int) -> dict[str, Any]:
                     raise Failure(413, too_large)
     except TimeoutError:
         raise Failure(408, f"the body did not arrive within {READ_SECONDS} s") from None
-    # Parsing holds the GIL, so a thread would spare no one. Its time, and that of all later work, goes by the values.
-    max_values = max(max_bytes, MAX_BODY_BYTES) // BYTES_PER_VALUE
-    if len(data) > max_values and _has_more_values(bytes(data), max_values):
-        raise Failure(413, f"the body has more than the limit of {max_values} JSON values")
-    return _parse(data)
+    return bytes(data)
 
 
 def _has_more_values(data: bytes, limit: int) -> bool:
@@ -44,7 +59,10 @@ def _has_more_values(data: bytes, limit: int) -> bool:
     return sum(map(b"".join(pieces[::2]).count, b",[{")) > limit
 
 
-def _parse(data: bytearray) -> dict[str, Any]:
+def _parse(data: bytes, max_values: int) -> dict[str, Any]:
+    # Parsing holds the GIL, so a thread would spare no one. Its time, and that of all later work, goes by the values.
+    if len(data) > max_values and _has_more_values(data, max_values):
+        raise Failure(413, f"the body has more than the limit of {max_values} JSON values")
     too_deep = f"the body is nested deeper than the limit of {MAX_DEPTH} levels"
     try:
         body = json.loads(data.decode("utf-8-sig"), parse_constant=_refuse_constant)

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from cgen.core.reply import Reply
 from cgen.server.access import Access
 from cgen.server.backend import Backend
-from cgen.server.body import read_json
+from cgen.server.body import json_body
 from cgen.server.chat.choices import follow_choices
 from cgen.server.chat.request import Chat
 from cgen.server.chat.response import END_OF_STREAM, Completion
@@ -48,22 +48,8 @@ class ChatEndpoint:
         request, output = Request(scope, receive), _Output(scope, receive, send)
         try:
             cache_scope = await self.access.check(request)
-            chat = Chat.parse(await read_json(request, self.max_body_bytes), cache_scope)
-            self.check_model(chat.model)
-            completion = Completion(self.name)
-            async with contextlib.aclosing(follow_choices(self.engine, chat, receive)) as items:
-                async for index, item in items:
-                    if isinstance(item, Reply):
-                        completion.replies[index] = item
-                        self.metrics.count_reply(item)
-                    if chat.stream:
-                        events = map(stream_event, completion.chunks(index, item))
-                        await output.write(await _build(partial(b"".join, events), _has_logprobs(item)))
-            if chat.stream:
-                await output.end(stream_event(completion.usage_chunk()) if chat.stream_options.include_usage else b"")
-            else:
-                response = await _build(lambda: json_response(completion.whole()), _has_logprobs(completion.replies[0]))
-                await response(scope, receive, send)
+            async with json_body(request, self.max_body_bytes) as body:
+                await self._answer(Chat.parse(body, cache_scope), output)
             status = 200
         except (ClientDisconnect, ConnectionError):
             pass
@@ -73,6 +59,23 @@ class ChatEndpoint:
             await output.fail(failure)
         finally:
             self.metrics.count_request(status, time.perf_counter() - start)
+
+    async def _answer(self, chat: Chat, output: "_Output") -> None:
+        self.check_model(chat.model)
+        completion = Completion(self.name)
+        async with contextlib.aclosing(follow_choices(self.engine, chat, output.receive)) as items:
+            async for index, item in items:
+                if isinstance(item, Reply):
+                    completion.replies[index] = item
+                    self.metrics.count_reply(item)
+                if chat.stream:
+                    events = map(stream_event, completion.chunks(index, item))
+                    await output.write(await _build(partial(b"".join, events), _has_logprobs(item)))
+        if chat.stream:
+            await output.end(stream_event(completion.usage_chunk()) if chat.stream_options.include_usage else b"")
+        else:
+            response = await _build(lambda: json_response(completion.whole()), _has_logprobs(completion.replies[0]))
+            await response(output.scope, output.receive, output.send)
 
 
 @dataclass
