@@ -42,7 +42,7 @@ def find_pieces(
 ) -> Pieces:
     """`token_ends` are offsets into `text`. `reply_header` is how the template begins the assistant's turn."""
     places, is_first_known = _places(text, marked_text)
-    opening = itertools.takewhile(lambda message: message.role != "user", messages)
+    opening = itertools.takewhile(lambda message: message.role != "user" or not message.content.strip(), messages)
     first = places[0][0] if is_first_known and all(message.role == "system" for message in opening) else 0
     # A template's words before the tools are the same for all, and so is the header, which the next turn may respell.
     starts = [text.find(first_tool, 0, first), text.rfind(reply_header)]

@@ -1,17 +1,20 @@
 """JSON Schemas for pydantic's types that say all that a schema can, so that the mask steers to values that pass."""
 
+import inspect
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
 from cgen_grammars.errors import RequestError
 
-_HOST = r"(?:(?:[a-z0-9][a-z0-9-]*\.)*[a-z][a-z0-9-]*|\d+\.\d+\.\d+\.\d+)(?::\d{1,5})?(?:[/?#]|$)"
+_HOST = r"(?:[^/?#@]+@)?(?:(?:[\w-]+\.)*[A-Za-z][\w-]*\.?|\d+(?:\.\d+){3}|\[[\w:.]+\])(?::\d{1,5})?(?:[/?#]|$)"
 
 
 def json_schema_of(model: Any) -> dict[str, Any]:
     if not hasattr(model, "model_json_schema"):
         raise RequestError(f"response_format: {model.__name__} is not a pydantic model")
+    if not inspect.signature(model.model_json_schema).parameters:  # an override that takes no options
+        return model.model_json_schema()
     return model.model_json_schema(schema_generator=_Generator)
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import docstring_parser
 import pydantic
+from pydantic.fields import FieldInfo
 
 from cgen_grammars.errors import RequestError
 from cgen_grammars.tools.python_types import json_schema_of
@@ -31,14 +32,17 @@ def declare(source: Callable[..., Any]) -> dict[str, Any]:
 def checker_of(source: Callable[..., Any]) -> Callable[[str], str | None]:
     """A function that says why the source's own types and validators refuse some JSON, or None if they accept it."""
     validator = getattr(source, "__pydantic_validator__", None) if inspect.isclass(source) else None
-    validate = (validator or _arguments_model(source).__pydantic_validator__).validate_json
+    validate = (validator or _arguments_model(source, with_defaults=False).__pydantic_validator__).validate_json
 
     def find_fault(text: str) -> str | None:
         try:
             validate(text)
         except pydantic.ValidationError as error:
-            problem = error.errors()[0]
-            return f"{'.'.join(['$', *map(str, problem['loc'])])} fails {problem['type']!r}: {problem['msg']:.300}"
+            for problem in error.errors():
+                # The schema has checked for its required keys. One that it hides is the caller's to supply.
+                if problem["type"] != "missing" or len(problem["loc"]) != 1:
+                    path = ".".join(["$", *map(str, problem["loc"])])
+                    return f"{path} fails {problem['type']!r}: {problem['msg']:.300}"
         except Exception as error:  # pydantic passes on all but a ValueError
             return f"a validator raised {error!r:.300}"
         return None
@@ -75,7 +79,7 @@ def _declare(source: Callable[..., Any]) -> dict[str, Any]:
     return {"name": name, "description": (docstring.description or "").strip(), "parameters": schema}
 
 
-def _arguments_model(source: Callable[..., Any]) -> type[pydantic.BaseModel]:
+def _arguments_model(source: Callable[..., Any], with_defaults: bool = True) -> type[pydantic.BaseModel]:
     # What a partial has bound is not the model's to choose, or to see.
     bound = source.keywords if isinstance(source, functools.partial) else {}
     fields: dict[str, Any] = {}
@@ -88,6 +92,8 @@ def _arguments_model(source: Callable[..., Any]) -> type[pydantic.BaseModel]:
             # The list cannot be hashed, which keeps the user's types out of typing's cache.
             annotation: Any = Annotated[_resolved(parameter, _definition(source)), pydantic.Field(alias=name), []]
             default = ... if parameter.default is parameter.empty else parameter.default
+            if not (with_defaults or isinstance(default, FieldInfo)):
+                default = ...  # a check would copy it, and it may be large or hold a lock
             fields[f"field_{len(fields)}"] = annotation, default
     return pydantic.create_model("Arguments", __config__=config, **fields)
 

@@ -35,7 +35,9 @@ def test_tools_inside_the_first_question_are_a_piece_of_their_own(llama3_tokeniz
     prompter = Prompter(llama3_tokenizer)
     prompt = prompter.render([message("user", "Rain?")], TOOLS)
     assert llama3_tokenizer.decode(prompt.token_ids[prompt.pieces.num_public :]).startswith("Rain?<|eot_id|>")
-    assert prompter.render([message("assistant", "Welcome."), message("user", "Rain?")], TOOLS).pieces.num_public == 0
+    greeted = [message("assistant", "Welcome."), message("user", "Rain?")]
+    for messages in (greeted, [message("user", ""), *greeted]):
+        assert prompter.render(messages, TOOLS).pieces.num_public == 0
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant"])

@@ -4,11 +4,13 @@ import datetime
 import gc
 import json
 import random
+import threading
 import weakref
 from typing import Annotated
 
 import pydantic
 import pytest
+from pydantic.json_schema import SkipJsonSchema
 
 from cgen_grammars import Constraint, Parser, Turn, Vocabulary, catalog, prepare_tools
 from test_grammars.samples import read, walk
@@ -66,6 +68,42 @@ def test_validators_run_on_calls_and_answers(value, reason):
     events = read(HERMES, Turn(answer_schema=Pair), [json.dumps({"v": value})])
     for errors in [*faults, [event[1] for event in events if event[0] == "call_error"]]:
         assert reason in errors[0] if reason else not errors
+
+
+@pytest.mark.parametrize(
+    "url", ["https://En.Example.org/A", "http://my_db:80", "http://me:pw@host/", "http://[::1]:80"]
+)
+def test_the_mask_allows_every_usual_kind_of_host(url):
+    def fetch(v: pydantic.HttpUrl): ...
+
+    assert HERMES.accepts(call("fetch", url), [fetch])
+
+
+LOCKS = {"main": threading.Lock()}
+
+
+def uncopyable_default(v: int, locks=LOCKS): ...
+
+
+def hidden_argument(v: int, user: SkipJsonSchema[str]): ...
+
+
+def field_default(v: int = pydantic.Field(2, ge=2), other: int = None): ...  # noqa: RUF013
+
+
+class OwnSchema(pydantic.BaseModel):
+    v: int
+
+    @classmethod
+    def model_json_schema(cls):
+        return super().model_json_schema()
+
+
+@pytest.mark.filterwarnings("ignore:Default value")
+@pytest.mark.parametrize("source", [uncopyable_default, hidden_argument, field_default, OwnSchema])
+def test_what_the_model_does_not_write_fails_no_call(source):
+    assert HERMES.accepts(call(source.__name__, 2), [source])
+    assert HERMES.parse(call(source.__name__, "two"), [source]).errors
 
 
 def test_no_cache_holds_a_users_objects():
