@@ -2,12 +2,8 @@
 
 from collections.abc import Iterator
 
-import torch
-
-from cgen.checkpoint import fp8
-from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint import Checkpoint, fp8
 from cgen.core.limits import Limits
-from cgen.model import memory
 from cgen.model.budget import place
 from cgen.model.select.predict import foresee
 from cgen_grammars import Constraint, Prompter, Tool, Turn, Vocabulary, catalog, unmasked_keywords
@@ -31,11 +27,7 @@ def check(
     yield f"FP8:      {fp8.describe(checkpoint)}"
     budget = place(checkpoint, "auto", True, Limits())
     yield f"Kernels:  {budget.kernels.NAME}, on {budget.device}"
-    dtype = torch.float32 if path == "stock" else budget.cache_dtype
-    sizes = budget.weight_bytes, 1000 * memory.token_bytes(memory.cache_shapes(checkpoint.config), dtype)
-    weights, cache, free = map(memory.describe_bytes, (*sizes, budget.free_bytes))
-    cache = cache if path == "fused" else f"about {cache}"
-    yield f"Memory:   {weights} of weights, and {cache} for each 1,000 tokens of context; {free} is free"
+    yield f"Memory:   {budget.describe(path)}"
 
     if tools:
         Constraint(Vocabulary.of_bytes(), detection.dialect, Turn(tools))

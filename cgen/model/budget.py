@@ -4,13 +4,14 @@ import logging
 
 import torch
 
-from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.fp8 import stored_scheme
 from cgen.core.blocks import num_blocks_for
 from cgen.core.limits import Limits
 from cgen.errors import ModelError
 from cgen.model import memory
 from cgen.model.fused.decoder import misfit
+from cgen.model.runner import Path
 from cgen_kernels import backend
 from cgen_kernels.types import BLOCK_SIZE
 
@@ -60,6 +61,13 @@ class Budget:
         count = max(1, min(most, (self.cache_bytes - reserved) // block_bytes))
         self._require(count * block_bytes + reserved)
         return count
+
+    def describe(self, path: Path) -> str:
+        dtype = torch.float32 if path == "stock" else self.cache_dtype
+        token_bytes = memory.token_bytes(memory.cache_shapes(self._checkpoint.config), dtype)
+        weights, cache, free = map(memory.describe_bytes, (self.weight_bytes, 1000 * token_bytes, self.free_bytes))
+        cache = cache if path == "fused" else f"about {cache}"
+        return f"{weights} of weights, and {cache} for each 1,000 tokens of context; {free} is free"
 
     def _require(self, cache_bytes: int) -> None:
         if self.weight_bytes + cache_bytes > self.free_bytes:

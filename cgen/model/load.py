@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.weights import Weights
 from cgen.core.batch import Batch
 from cgen.core.limits import Limits

@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 import torch
 
-from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint import Checkpoint
 from cgen.model.fused.decoder import MODEL_TYPES, head_dim
 
 STATE_LAYERS = ("linear_attention", "mamba", "conv", "mlp", "moe")  # these keep no keys

@@ -1,1 +1,7 @@
 """The one thread that runs all requests: its queue, its scheduler and its step."""
+
+from cgen.runtime.loop import Loop
+from cgen.runtime.scheduler import Scheduler
+from cgen.runtime.worker import Job, Load, Worker, require_unforked, start_check
+
+__all__ = ["Job", "Load", "Loop", "Scheduler", "Worker", "require_unforked", "start_check"]

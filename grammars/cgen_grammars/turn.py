@@ -3,9 +3,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from cgen_grammars.errors import RequestError
+from cgen_grammars.schema import Schema
 from cgen_grammars.schema.budget import budget
-from cgen_grammars.schema.schema import Schema
-from cgen_grammars.tools.tool import Tool
+from cgen_grammars.tools import Tool
 
 Choice = Literal["auto", "required", "none"]
 ReasoningState = Literal["optional", "open", "off"]  # "open": the prompt has opened the block

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.fp8 import HEAD
 from cgen.checkpoint.progress import Progress
 from cgen.checkpoint.weights import Weights

@@ -7,7 +7,7 @@ from torch import Tensor
 from cgen.core.batch import Batch
 from cgen.core.sample import Draw, Outcome
 from cgen.model.fused.decoder import Decoder
-from cgen.model.runner import FUSED, Runner, copy_block, stack_masks, use_threads
+from cgen.model.runner import Runner, copy_block, stack_masks, use_threads
 from cgen_kernels.backend import Backend, stack
 from cgen_kernels.types import Rows
 
@@ -15,7 +15,6 @@ from cgen_kernels.types import Rows
 class FusedRunner(Runner):
     def __init__(self, decoder: Decoder, kernels: Backend, cache: Tensor) -> None:
         self.vocabulary_size, self.num_blocks = decoder.head.num_outputs, len(cache)
-        self.route = FUSED
         self._decoder, self._kernels, self._cache = decoder, kernels, cache
         self._whole = stack(kernels, decoder.sublayers)
         # The last MLP feeds nothing but the logits, so only rows that need them go through it.

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint import Checkpoint
 from cgen.errors import ModelError
 
 # transformers has an interface for experts, and this class alone of those that people run does not follow it.

@@ -18,7 +18,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint import Checkpoint
 from cgen.errors import ModelError
 from cgen.model.hf import internals
 from cgen.model.hf.skeleton import LLAMA4_EXPERTS

@@ -70,7 +70,7 @@ def _attend(
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """From [1, heads, rows, width] to [1, rows, heads, width]. `survey` has checked the arguments that this ignores."""
+    """From [1, heads, rows, width] to [1, rows, heads, width]. `check_attention` has vetted what this ignores."""
     attention, cache = next(paged.layers)
     size, (num_rows, key_size), value_size = attention.head_dim, query.shape[2:], value.shape[-1]
     factor = (key_size**-0.5 if scaling is None else scaling) * size**0.5  # the kernels divide by the root

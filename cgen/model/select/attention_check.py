@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from cgen.model.packed.attention import Layer
 from cgen.model.stock.runner import cache_keyword
 
-SURVEY = "cgen_survey"
+RECORDING = "cgen_recording"
 NUM_ROWS = 8
 TOLERANCE = 1e-3  # relative; far above the rounding of fp32
 HARMLESS = ("scaling", "sliding_window", "is_causal", "position_ids", "cache_position", "use_cache", "return_dict")
@@ -58,10 +58,10 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
     )
 
 
-def survey(model: Any, tokens: Tensor, max_context: int) -> list[Layer]:
+def check_attention(model: Any, tokens: Tensor, max_context: int) -> list[Layer]:
     """The model's calls of attention, if the kernels can make them exactly.
 
-    Its attention implementation must be `SURVEY`. `tokens` is int64 [1, NUM_ROWS or more].
+    Its attention implementation must be `RECORDING`. `tokens` is int64 [1, NUM_ROWS or more].
     """
     positions = torch.arange(NUM_ROWS, device=tokens.device)[None]
 
@@ -121,5 +121,5 @@ def _record(
     return value.repeat_interleave(query.shape[1] // value.shape[1], dim=1).transpose(1, 2).contiguous(), None
 
 
-AttentionInterface.register(SURVEY, _record)
-AttentionMaskInterface.register(SURVEY, lambda *, mask_function, **_: Mask(mask_function))
+AttentionInterface.register(RECORDING, _record)
+AttentionMaskInterface.register(RECORDING, lambda *, mask_function, **_: Mask(mask_function))

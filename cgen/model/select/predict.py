@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cgen.checkpoint.files import Checkpoint
+from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.weights import Weights
 from cgen.model.fused import decoder
 from cgen.model.runner import FUSED, Path, Route

@@ -23,7 +23,7 @@ from cgen.model.hf.linear import Linear
 from cgen.model.hf.runner import blaming
 from cgen.model.packed.attention import PAGED, Layer, PagedCache
 from cgen.model.packed.runner import PackedRunner
-from cgen.model.select.attention_check import SURVEY, UnfitError, agree, survey
+from cgen.model.select.attention_check import RECORDING, UnfitError, agree, check_attention
 from cgen.model.select.predict import has_softcap, rope_switch
 from cgen.model.stock.runner import Feed, Habits, State, StockRunner
 from cgen.model.stock.snapshots import Footprint, Snapshots
@@ -93,8 +93,8 @@ class Probe:
 
     def pack(self, max_context: int) -> list[Layer]:
         """Leave the model ready for the packed path, and give its layers of attention."""
-        with self._trying(SURVEY):
-            layers = survey(self._model, self._row(0), max_context)
+        with self._trying(RECORDING):
+            layers = check_attention(self._model, self._row(0), max_context)
             self._model.set_attn_implementation(PAGED)
             self._compare_packed(layers)
         return layers

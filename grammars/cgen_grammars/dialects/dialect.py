@@ -4,14 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, get_args
 
 from cgen_grammars.errors import RequestError
-from cgen_grammars.mask.constraint import Constraint
-from cgen_grammars.mask.export import export_grammar
-from cgen_grammars.mask.vocabulary import Vocabulary
+from cgen_grammars.mask import Constraint, Vocabulary, export_grammar
 from cgen_grammars.syntax.declaration import Declaration
-from cgen_grammars.text.event import Parsed
-from cgen_grammars.text.parser import Parser
+from cgen_grammars.text import Parsed, Parser
 from cgen_grammars.text.render import render
-from cgen_grammars.tools.tool import prepare_tools
+from cgen_grammars.tools import prepare_tools
 from cgen_grammars.turn import ReasoningState, Turn
 
 if TYPE_CHECKING:

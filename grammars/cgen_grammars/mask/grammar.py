@@ -5,9 +5,9 @@ import re
 
 from cgen_grammars.cache import remembered
 from cgen_grammars.errors import RequestError
+from cgen_grammars.schema import Schema
 from cgen_grammars.schema.budget import budget, compiling
 from cgen_grammars.schema.pattern import escape
-from cgen_grammars.schema.schema import Schema
 from cgen_grammars.syntax import JSON
 from cgen_grammars.syntax.call_form import NAME_CHARACTER, Form, Markers
 from cgen_grammars.syntax.declaration import Declaration

@@ -4,7 +4,7 @@ from cgen_grammars.mask.constraint import Constraint
 from cgen_grammars.mask.vocabulary import Vocabulary
 from cgen_grammars.syntax.call_form import Form
 from cgen_grammars.syntax.declaration import Declaration
-from cgen_grammars.tools.tool import Tool
+from cgen_grammars.tools import Tool
 from cgen_grammars.turn import Turn
 
 _JSON_CALLS = Declaration("JSON", Form('{"name": "$name", "arguments": $arguments}'))

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cgen_grammars.dialects import catalog
-from cgen_grammars.dialects.dialect import Dialect
+from cgen_grammars.dialects import Dialect, catalog
 from cgen_grammars.errors import RequestError
 from cgen_grammars.prompt import llama_tools
 from cgen_grammars.prompt.chat_template import PROBE_CALL, PROBE_TOOL, ChatTemplate
-from cgen_grammars.tools.tool import prepare_tools
+from cgen_grammars.tools import prepare_tools
 
 SUPPLIED_DIALECT = "smollm2"
 _PROBE_CALLS = [{"name": PROBE_CALL.name, "arguments": PROBE_CALL.arguments}]

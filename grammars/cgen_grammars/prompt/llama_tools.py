@@ -5,7 +5,7 @@ from typing import Any
 from cgen_grammars.errors import RequestError
 from cgen_grammars.prompt.chat_template import PROBE_CALL, ChatTemplate
 from cgen_grammars.prompt.messages import PastCall
-from cgen_grammars.tools.tool import Tool, prepare_tools
+from cgen_grammars.tools import Tool, prepare_tools
 
 BUILTIN_DIALECT = "llama3_builtin"
 _TRAINED_TOOLS = {  # name: its description and its one argument

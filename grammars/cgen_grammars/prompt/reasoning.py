@@ -4,8 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from cgen_grammars.dialects import catalog
-from cgen_grammars.dialects.dialect import Dialect
+from cgen_grammars.dialects import Dialect, catalog
 from cgen_grammars.errors import RequestError
 from cgen_grammars.prompt.chat_template import ChatTemplate
 from cgen_grammars.turn import ReasoningState

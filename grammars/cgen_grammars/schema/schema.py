@@ -13,7 +13,7 @@ from cgen_grammars.schema.budget import compiling
 from cgen_grammars.schema.normalize import normalize
 from cgen_grammars.schema.shape import Object, Shape, build_shape
 from cgen_grammars.schema.validate import checking, find_fault
-from cgen_grammars.tools.tool import Tool
+from cgen_grammars.tools import Tool
 
 
 @dataclass

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cgen_grammars.errors import RequestError
-from cgen_grammars.schema.schema import Schema
+from cgen_grammars.schema import Schema
 from cgen_grammars.schema.shape import Object, Shape, is_string
 from cgen_grammars.syntax.cursor import Cursor, Emit, Reading
 from cgen_grammars.syntax.literals import PYTHON, BareKeys, Literals

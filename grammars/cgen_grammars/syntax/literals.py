@@ -10,9 +10,9 @@ from typing import Any
 import regex
 
 from cgen_grammars.errors import RequestError
+from cgen_grammars.schema import Schema
 from cgen_grammars.schema.budget import spend
 from cgen_grammars.schema.pattern import EVERY_CHARACTER
-from cgen_grammars.schema.schema import Schema
 from cgen_grammars.schema.shape import Array, Constant, Number, Object, Shape, Text
 from cgen_grammars.syntax.cursor import Cursor, Emit, MalformedError, Reading
 from cgen_grammars.syntax.numbers import number_rule

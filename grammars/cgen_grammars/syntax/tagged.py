@@ -8,9 +8,9 @@ from typing import Any
 import regex
 
 from cgen_grammars.errors import RequestError
+from cgen_grammars.schema import Schema
 from cgen_grammars.schema.budget import spend
 from cgen_grammars.schema.pattern import EVERY_CHARACTER, character_class
-from cgen_grammars.schema.schema import Schema
 from cgen_grammars.schema.shape import Array, Constant, Number, Object, Option, Text, is_string, type_of
 from cgen_grammars.schema.validate import load
 from cgen_grammars.syntax.cursor import GAP, Cursor, Emit, Reading

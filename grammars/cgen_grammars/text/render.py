@@ -10,7 +10,7 @@ from cgen_grammars.syntax import JSON
 from cgen_grammars.syntax.declaration import Declaration
 from cgen_grammars.syntax.slots import fill
 from cgen_grammars.text.parser import Parser
-from cgen_grammars.tools.tool import Tool
+from cgen_grammars.tools import Tool
 from cgen_grammars.turn import Turn
 
 

@@ -79,10 +79,10 @@ def test_loading_keeps_to_its_threads_and_leaves_the_application_s(tmp_path, mon
             return torch.get_num_threads(), new.submit(torch.get_num_threads).result()
 
     folder, before = families.save(tmp_path, "granite", tokenizer(300)), counts()
-    for owner, name in [(weights, "quantize_weight"), (cpu, "pack"), (trial, "survey")]:
+    for owner, name in [(weights, "quantize_weight"), (cpu, "pack"), (trial, "check_attention")]:
         watch(owner, name)
     monkeypatch.setattr(torch.Tensor, "amax", amax)
     load_runner(Checkpoint(str(folder)), "cpu", True, Limits(threads=1))
-    assert seen == {(name, 1, 1) for name in ("quantize_weight", "pack", "survey")}
+    assert seen == {(name, 1, 1) for name in ("quantize_weight", "pack", "check_attention")}
     assert [count for _, count in quantizers] == [1]
     assert counts() == before
