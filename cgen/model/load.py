@@ -49,6 +49,7 @@ def load_runner(
 def _build(weights: Weights, budget: Budget, route: Route) -> Runner:
     runner: Runner
     weights.kernels.use_threads(budget.limits.num_threads)
+    use_torch_threads(1)  # again, since numba's first start resets the count that OpenMP keeps for this thread
     if route == FUSED:
         decoder, config, kernels = read_decoder(weights), weights.checkpoint.config, weights.kernels
         shape = config.num_hidden_layers, config.num_key_value_heads, head_dim(config)

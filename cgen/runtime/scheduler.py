@@ -63,6 +63,8 @@ class Scheduler:
                 self._reuse_prefix(slot)
         while self.waiting and len(self.running) < self._max_batch:
             slot = self.waiting[0]
+            if not self._runner.shares_blocks and num_blocks_for(len(slot.sequence.tokens)) > self.pool.num_available:
+                return  # no prefix can make it fit, and beginning would copy a whole cache at every step
             self._reuse_prefix(slot)
             if not self._grow(slot, len(slot.sequence.tokens)):
                 self._release(slot)

@@ -119,3 +119,18 @@ def test_going_back_into_a_shared_block_leaves_it_as_it_was(vocabulary):
     tokens = finish(rewound)
     assert all(tokens[at] == successor(tokens[:at]) for at in range(43, len(tokens)))
     assert finish(start()) == expected
+
+
+def test_a_runner_with_its_own_caches_begins_no_sequence_that_must_wait(vocabulary):
+    runner, begun = Echo(4, chunk=256), []
+    runner.shares_blocks, runner.begin = False, lambda key, text: begun.append(key) or 0
+    loop = Loop(runner, Scheduler(runner, 4, 0), Drafter(vocabulary, 0.1, False, False))
+    prompt = Prompt("", [FIRST] * 70, catalog.find("hermes"), (), frozenset(), "off")
+    first, second = (Sequence(Request(constrain=False), prompt, vocabulary, frozenset([2]), 5, 0) for _ in range(2))
+    loop.add(first)
+    loop.add(second)
+    for sequence in (first, second):
+        while not sequence.is_finished:
+            loop.step()
+        loop.remove(sequence)
+    assert begun == [0, 1] and first.tokens == second.tokens
