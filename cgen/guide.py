@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import outlines
@@ -21,6 +21,7 @@ from cgen_grammars import (
     Prompt,
     Prompter,
     RequestError,
+    Spelled,
     Turn,
     Vocabulary,
     catalog,
@@ -36,18 +37,6 @@ class Completion(Parsed):
     """One row of the output. Under `"error"`, `errors` says what failed its check."""
 
     finish_reason: Literal["tool_calls", "stop", "length", "error"]
-
-
-class Spelled(str):
-    """Text that keeps its tokens. Alone, it could not tell a typed marker from a real one, or an end from a cut."""
-
-    token_ids: list[int]
-
-    @classmethod
-    def of(cls, text: str, token_ids: list[int]) -> Self:
-        spelled = cls(text)
-        spelled.token_ids = token_ids
-        return spelled
 
 
 class Guide:
@@ -97,7 +86,6 @@ class Guide:
             raise RequestError(f"{unknown[0]}: the options are {', '.join(OPTIONS)}; give the others to generate")
         request = Request.parse(options, {})
         prompt = request.render(self._prompter, messages, tools)
-        prompt = replace(prompt, text=Spelled.of(prompt.text, prompt.token_ids))
         return _Row(self.vocabulary, prompt, request.turn(prompt))
 
     def _inputs(self, prompts: Iterable[list[int]]) -> dict[str, torch.Tensor]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from cgen.core.cached_text import Owner
 from cgen_grammars import Prompt, Prompter, RequestError, Turn, prepare_tools
@@ -13,6 +13,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 _StopText = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _CacheName = Annotated[str, Field(min_length=1, max_length=1000)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
@@ -31,7 +32,7 @@ class Request(BaseModel):
     cache_scope: _CacheName | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    stop: Annotated[list[_StopText], Field(max_length=MAX_STOPS)] = []
+    stop: Annotated[list[_StopText], Field(max_length=MAX_STOPS, fail_fast=True)] = []
     timeout: Annotated[float, Field(gt=0)] | None = None
     temperature: Annotated[float, Field(ge=0)] = 0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
@@ -41,7 +42,7 @@ class Request(BaseModel):
     presence_penalty: _Penalty = 0
     frequency_penalty: _Penalty = 0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[NonNegativeInt, _Bias], Field(fail_fast=True)] = {}
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
 

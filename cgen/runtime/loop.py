@@ -10,7 +10,7 @@ from cgen.core.sequence import Sequence
 from cgen.draft import Draft, Drafter
 from cgen.errors import as_exception
 from cgen.model import Runner
-from cgen.runtime.scheduler import Scheduler, Slot, model_time
+from cgen.runtime.scheduler import MAX_DECODE_ROWS, Scheduler, Slot, model_time
 
 _IDLE_SECONDS = 0.002  # between looks at new requests, while all that run wait for their checks
 
@@ -58,12 +58,16 @@ class Loop:
                 self._pick(slot, feed, [next(outcomes) for _ in feed.choices])
 
     def _propose(self, running: list[Slot]) -> dict[Slot, Draft]:
-        drafts, num_rows = {}, sum(slot.num_pending for slot in running)
-        for slot in running:
-            if slot.num_pending <= 2 * self.runner.chunk and not (slot.sequence.check or slot.sequence.is_finished):
+        """A draft for each sequence that may pick a token in this pass."""
+        drafts: dict[Slot, Draft] = {}
+        num_rows, num_writing_rows = sum(slot.num_pending for slot in running), 0
+        for slot in sorted(running, key=lambda slot: slot.is_reading):
+            is_near = slot.num_pending <= self.scheduler.prompt_room(num_writing_rows) + MAX_DECODE_ROWS
+            if is_near and not (slot.sequence.check or slot.sequence.is_finished):
                 with _failing([slot]):
                     drafts[slot] = self.drafter.propose(slot.sequence, num_rows, len(running))
                     num_rows += len(drafts[slot].tokens)
+                    num_writing_rows += 0 if slot.is_reading else slot.num_pending + len(drafts[slot].tokens)
         return drafts
 
     def _finish(self, drafts: dict[Slot, Draft]) -> None:

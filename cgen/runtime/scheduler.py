@@ -81,10 +81,10 @@ class Scheduler:
         counts = {}
         for slot in self.running:
             if not slot.sequence.is_finished and not slot.sequence.check:
-                count = slot.num_pending + num_drafted.get(slot, 0)
+                count = slot.num_pending + num_drafted.get(slot, -1)  # the last token waits for a draft and its mask
                 counts[slot] = count if self._grow(slot, slot.num_cached + count) else slot.num_pending
         plan = {slot: count for slot, count in counts.items() if not slot.is_reading}
-        room = self._runner.chunk // (4 if plan else 1)  # those who wait for their next token get it sooner
+        room = self.prompt_room(sum(plan.values()))
         readers = [slot for slot in counts if slot.is_reading]
         # Taking turns lets a short prompt pass a long one without starving it.
         self._is_oldest_first = not self._is_oldest_first
@@ -97,6 +97,12 @@ class Scheduler:
             if room < MAX_DECODE_ROWS:
                 break
         return plan
+
+    def prompt_room(self, num_other_rows: int) -> int:
+        """The prompt tokens in a pass. Beside sequences that write, no more than would double their wait."""
+        if not num_other_rows:
+            return self._runner.chunk
+        return min(self._runner.chunk // 4, max(num_other_rows, int(1.25 / self._runner.row_cost)))
 
     def advance(self, slot: Slot, num_cached: int) -> None:
         """Record what a pass has left in the cache, less what the sequence has taken back since."""

@@ -4,7 +4,7 @@ from cgen_grammars.dialects import Dialect, catalog
 from cgen_grammars.errors import GrammarError, RequestError
 from cgen_grammars.mask import Constraint, Vocabulary, stop_ids, unmasked_keywords
 from cgen_grammars.prompt.detect import Detection, detect
-from cgen_grammars.prompt.prompter import Prompt, Prompter
+from cgen_grammars.prompt.prompter import Prompt, Prompter, Spelled
 from cgen_grammars.syntax import JSON, PYTHON, Keywords, Literals, Quote, Tagged
 from cgen_grammars.syntax.call_form import BareCode, Form, Markers
 from cgen_grammars.text import Event, Function, Parsed, Parser, ToolCall
@@ -31,6 +31,7 @@ __all__ = [
     "Prompter",
     "Quote",
     "RequestError",
+    "Spelled",
     "Tagged",
     "Tool",
     "ToolCall",

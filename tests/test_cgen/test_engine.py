@@ -140,6 +140,8 @@ def test_logprobs_cover_every_token(engine):
         ({"tool_choice": "open_door"}, "open_door"),
         ({"tool_choice": {"type": "custom"}}, "tool_choice"),
         ({"tools": [tool("broken", size={"type": "huge"})]}, "broken"),
+        ({"messages": ask("") * 9000}, "characters, far more than the context"),
+        ({"chat_template_kwargs": {"notes": "a" * 10**6}}, "chat_template_kwargs: over"),
         ({"messages": "Hello"}, "messages"),
         ({"messages": ask("word " * 9000)}, "context holds 8192"),
         ({"messages": ask("word " * 10**6)}, "characters, far more than the context"),

@@ -18,6 +18,7 @@ _ROLES = {
     "tool": "tool",
     "ipython": "tool",
 }
+_LEAST_LENGTH = 64  # that a message counts for, since even an empty one takes tokens
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # The key that holds the text, for each kind of part.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -42,17 +43,24 @@ class Message:
     is_json: bool = False  # a result given as data; `content` is its JSON
 
 
-def prepare_messages(messages: Any) -> list[Message]:
+def require_room(length: int, max_length: int | None, field: str) -> None:
+    if max_length is not None and length > max_length:
+        raise RequestError(f"{field}: over {max_length:,} characters, far more than the context holds")
+
+
+def prepare_messages(messages: Any, max_length: int | None = None) -> list[Message]:
     """Checked copies of `messages`. Results are tied to their calls and put in the order of those calls."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages: must be a list of at least one message")
     prepared: list[Message] = []
+    length = 0
     earlier: dict[str, str] = {}  # the name of each past call, by its id
     turn = _CallTurn(())
     for index, given in enumerate(messages):
         where = f"messages[{index}]"
         fields = given_fields(given, where)
         message = _message(fields, where)
+        require_room(length := length + max(len(message.content), _LEAST_LENGTH), max_length, "messages")
         if message.role == "tool":
             turn.add(message, where, needs_id=fields["role"] == "tool")
         else:

@@ -5,7 +5,7 @@ import json
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from cgen_grammars.dialects import catalog
 from cgen_grammars.dialects.dialect import Dialect
@@ -17,7 +17,7 @@ from cgen_grammars.prompt.adapt import calls_as_text, with_instructions, with_sp
 from cgen_grammars.prompt.chat_template import ChatTemplate
 from cgen_grammars.prompt.control_tokens import Encoder
 from cgen_grammars.prompt.detect import Detection, detect_in, own_dialect, select_template
-from cgen_grammars.prompt.messages import Message, PastCall, prepare_messages
+from cgen_grammars.prompt.messages import Message, PastCall, prepare_messages, require_room
 from cgen_grammars.prompt.pieces import Pieces, find_pieces, marked
 from cgen_grammars.prompt.reasoning import ModelReasoning, reasoning_variables
 from cgen_grammars.schema.schema import Schema
@@ -26,6 +26,18 @@ from cgen_grammars.turn import ReasoningState, Turn
 
 _RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+
+
+class Spelled(str):
+    """Text that keeps its tokens. Alone, it could not tell a typed marker from a real one, or an end from a cut."""
+
+    token_ids: list[int]
+
+    @classmethod
+    def of(cls, text: str, token_ids: list[int]) -> Self:
+        spelled = cls(text)
+        spelled.token_ids = token_ids
+        return spelled
 
 
 @dataclass(frozen=True)
@@ -83,11 +95,12 @@ class Prompter:
         text is kept for the same `owner` only.
         """
         tool_choice, _ = Turn.read_choice(tool_choice)
-        conversation = with_speakers(prepare_messages(messages), self._template.named_roles)
+        conversation = with_speakers(prepare_messages(messages, max_length), self._template.named_roles)
         variables = given_fields({} if template_kwargs is None else template_kwargs, "chat_template_kwargs")
         if "custom_tools" in variables:
             tools = llama_tools.with_custom_tools(tools, variables.pop("custom_tools"))
         variables = _checked_variables(variables, reasoning_effort)
+        require_room(len(json.dumps(variables, ensure_ascii=False)), max_length, "chat_template_kwargs")
 
         listed, names = tools, self._take_builtin_names(variables, tools)
         dialect, builtin_tools = self._reasoning.dialect, frozenset[str]()
@@ -118,8 +131,7 @@ class Prompter:
             raise RequestError(self._encoder.reveal(str(error))) from error.__cause__
         except RecursionError:
             raise RequestError("messages: a tool, a past call or a result is nested too deeply") from None
-        if max_length is not None and len(text) > max_length:
-            raise RequestError(f"messages: the prompt has {len(text):,} characters, far more than the context holds")
+        require_room(len(text), max_length, "messages")
         settled, reasoning = self._reasoning.settle(text, switched_off=variables.get("enable_thinking") is False)
         token_ids, ends = self._encoder.encode(settled, owner)
         if not len(token_ids):
@@ -132,7 +144,8 @@ class Prompter:
         pieces = find_pieces(
             reveal(text), reveal(marked_text), ends, conversation, first_tool, self._template.reply_header
         )
-        return Prompt(reveal(settled), token_ids.tolist(), dialect, tools, builtin_tools, reasoning, pieces)
+        spelled = Spelled.of(reveal(settled), token_ids.tolist())
+        return Prompt(spelled, spelled.token_ids, dialect, tools, builtin_tools, reasoning, pieces)
 
     def _shown(self, tool: Tool) -> dict[str, Any]:
         """A tool as templates expect it."""
