@@ -20,9 +20,7 @@ from cgen.defaults import DEFAULT
 from cgen.draft import Drafter
 from cgen.errors import BusyError, ClosedError, ModelError, as_exception
 from cgen.model import load_runner
-from cgen.runtime.loop import Loop
-from cgen.runtime.scheduler import Scheduler
-from cgen.runtime.worker import Job, Load, Worker, require_unforked, start_check
+from cgen.runtime import Job, Load, Loop, Scheduler, Worker, require_unforked, start_check
 from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabulary, catalog, prepare_tools
 from cgen_kernels.types import BLOCK_SIZE
 

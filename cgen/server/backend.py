@@ -2,7 +2,7 @@ from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
 from cgen.core.reply import Reply
-from cgen.runtime.worker import Load
+from cgen.runtime import Load
 from cgen_grammars import Event
 
 

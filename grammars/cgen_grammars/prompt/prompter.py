@@ -25,6 +25,7 @@ from cgen_grammars.tools.tool import Tool
 from cgen_grammars.turn import ReasoningState, Turn
 
 _RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
+_SETTINGS = ("reasoning_effort", "builtin_tools", "date_string")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 
 
@@ -144,6 +145,8 @@ class Prompter:
         pieces = find_pieces(
             reveal(text), reveal(marked_text), ends, conversation, first_tool, self._template.reply_header
         )
+        if not all(isinstance(value, bool) for name, value in variables.items() if name not in _SETTINGS):
+            pieces = pieces._replace(num_public=0)  # a template may print documents among the tools
         spelled = Spelled.of(reveal(settled), token_ids.tolist())
         return Prompt(spelled, spelled.token_ids, dialect, tools, builtin_tools, reasoning, pieces)
 
