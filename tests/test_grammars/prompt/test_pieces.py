@@ -35,6 +35,7 @@ def test_tools_inside_the_first_question_are_a_piece_of_their_own(llama3_tokeniz
     prompter = Prompter(llama3_tokenizer)
     prompt = prompter.render([message("user", "Rain?")], TOOLS)
     assert llama3_tokenizer.decode(prompt.token_ids[prompt.pieces.num_public :]).startswith("Rain?<|eot_id|>")
+    assert not prompter.render([message("user", "Rain?")], TOOLS, template_kwargs={"documents": []}).pieces.num_public
     greeted = [message("assistant", "Welcome."), message("user", "Rain?")]
     for messages in (greeted, [message("user", ""), *greeted]):
         assert prompter.render(messages, TOOLS).pieces.num_public == 0
