@@ -95,6 +95,9 @@ def probe(kind: str, rng: random.Random) -> Probe:
         case "long prompt, n=16":
             messages = [{"role": "user", "content": f"{values[0]} " + "word " * 100_000}]
             return Probe(kind, text | {"messages": messages, "n": 16}, (400,))
+        case "plain, as long":  # as the longest dear one, to tell the model's reading from the compiler's work
+            tool = switch(values) | {"description": json.dumps(dear_schemas(values[0])["nested anyOf"])}
+            return Probe(kind, call | {"tools": [tool]}, values=values)
         case _ if kind in DEAR:
             return Probe(kind, call | {"tools": [switch(values, dear_schemas(values[0])[kind])]}, (200, 400), values)
     return Probe(kind, text)
@@ -203,7 +206,7 @@ def soak(options: argparse.Namespace) -> tuple[Counter[tuple[str, str]], list[Ro
     """The count of each kind's outcomes, a row for each round, and each dear kind's timings."""
     rng, rounds, talk = random.Random(0), [], talker(options.model)
     outcomes: Counter[tuple[str, str]] = Counter()
-    timings: dict[str, list[Row]] = {kind: [] for kind in ("none", *DEAR)}
+    timings: dict[str, list[Row]] = {kind: [] for kind in ("none", "plain, as long", *DEAR)}
     with serving(options.model, threads=options.threads, **LIMITS) as (url, process):
         server = psutil.Process(process.pid)
         for each in (server, *server.children(recursive=True)):
@@ -216,7 +219,7 @@ def soak(options: argparse.Namespace) -> tuple[Counter[tuple[str, str]], list[Ro
                 with ThreadPoolExecutor(num_clients) as pool:
                     outcomes.update(zip(kinds, pool.map(lambda each: outcome(url, each), probes), strict=True))
             for kind, rows in timings.items():
-                rows.append(beside_a_stream(url, talk, probe(kind, rng) if kind in DEAR else None))
+                rows.append(beside_a_stream(url, talk, probe(kind, rng) if kind != "none" else None))
             outcomes.update((kind, timings[kind][-1]["outcome"]) for kind in DEAR)
             held = held_at_rest(url)
             megabytes = sum(each.memory_info().rss for each in (server, *server.children(recursive=True))) // 10**6
@@ -229,7 +232,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with command.plain_errors():
         outcomes, rounds, timings = soak(options)
     growth = rounds[-1]["resident MB"] - rounds[(len(rounds) - 1) // 2]["resident MB"]  # the caches fill at first
-    _, *dear = beside = [
+    _, plain, *dear = beside = [
         {
             "dear request": kind,
             "slowest s": round(max(row["seconds"] for row in rows), 2),
@@ -242,7 +245,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     checks = {
         "every request got its answer or its error": not any(text.startswith("FAULT") for _, text in outcomes),
         "overload was refused": outcomes["overload", "429"] > 0,
-        f"dear requests took at most {MAX_DEAR_SECONDS} s": all(row["slowest s"] <= MAX_DEAR_SECONDS for row in dear),
+        f"dear requests took at most {MAX_DEAR_SECONDS} s, beyond reading the prompt if answered": all(
+            row["seconds"] <= MAX_DEAR_SECONDS + plain["slowest s"] * (row["outcome"] == "200")
+            for kind in DEAR
+            for row in timings[kind]
+        ),
         f"they slowed another at most {MAX_SLOWDOWN} times": 0 < pace(timings["none"]) <= MAX_SLOWDOWN * slowed_pace,
         f"/health took at most {MAX_HEALTH_SECONDS} s": all(
             row["slowest /health s"] <= MAX_HEALTH_SECONDS for row in dear

@@ -70,8 +70,7 @@ class Reply:
     @classmethod
     def of(cls, sequence: Sequence) -> Self:
         """Raises the sequence's error, if it has one."""
-        if sequence.error:
-            raise sequence.error
+        sequence.raise_error()
         parsed, meter, vocabulary = Parsed.of(sequence.transcript.events), sequence.meter, sequence.vocabulary
         assert sequence.finish_reason and meter.end
         calls = parsed.tool_calls

@@ -14,7 +14,7 @@ from cgen.core.cached_text import CachedText
 from cgen.core.request import Request
 from cgen.core.sample import RESAMPLE_TEMPERATURES, Draw, Pick
 from cgen.core.transcript import Submit, Transcript
-from cgen.errors import InvalidCallError
+from cgen.errors import ClosedError, InvalidCallError
 from cgen_grammars import Constraint, Event, Parser, Prompt, Vocabulary
 
 Ending = Literal["stop", "length"]
@@ -106,6 +106,14 @@ class Sequence:
 
     def fail(self, error: BaseException) -> None:
         self.error = error
+
+    def raise_error(self) -> None:
+        """Once only: the error's frames hold this sequence, and a cycle would keep its grammar for long."""
+        if self.error:
+            try:
+                raise self.error
+            finally:
+                self.error = ClosedError("the error was raised already")
 
     def _proceed(self) -> None:
         """Go on until the model must pick."""

@@ -1,26 +1,12 @@
-"""Runs the tests that need Triton's interpreter in a process of their own, since it cannot be turned off again."""
+"""The tests that need Triton's interpreter, which `conftest.py` runs in processes of their own."""
 
-import os
-import subprocess
-import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).parent
-
 
 @pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
-@pytest.mark.parametrize("names", ["interpreter values", "sample engine"])
-def test_in_the_interpreter(names):
-    script = "import sys; sys.path.insert(0, 'tests'); import triton_interpreter, pytest; sys.exit(pytest.main())"
-    files = [FOLDER / f"test_cuda_{name}.py" for name in names.split()]
-    run = subprocess.run(
-        [sys.executable, "-c", script, "-q", "--tb=short", "--noconftest", "-p", "no:cacheprovider", *files],
-        cwd=FOLDER.parents[1],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},  # the tiles are too small to share
-        capture_output=True,
-        text=True,
-    )
+@pytest.mark.parametrize("interpreted", ["interpreter values", "sample engine"])
+def test_in_the_interpreter(interpreted, interpreter_runs):
+    run = interpreter_runs[interpreted].result()
     assert run.returncode == 0, run.stdout + run.stderr

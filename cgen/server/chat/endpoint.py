@@ -51,12 +51,12 @@ class ChatEndpoint:
             async with json_body(request, self.max_body_bytes) as body:
                 await self._answer(Chat.parse(body, cache_scope), output)
             status = 200
-        except (ClientDisconnect, ConnectionError):
-            pass
         except Exception as error:
-            failure = Failure.of(error)
-            status = failure.status
-            await output.fail(failure)
+            failure = None if isinstance(error, ClientDisconnect | ConnectionError) else Failure.of(error)
+            _drop_frames(error)
+            if failure:
+                status = failure.status
+                await output.fail(failure)
         finally:
             self.metrics.count_request(status, time.perf_counter() - start)
 
@@ -101,6 +101,12 @@ class _Output:
             await self.end(stream_event(failure.body))
         else:
             await failure.response()(self.scope, self.receive, self.send)
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """They hold the request and the error itself, so megabytes would wait for a full collection, which is rare."""
+    while error:
+        error.__traceback__, error = None, error.__context__
 
 
 def _has_logprobs(item: Event | Reply) -> bool:

@@ -1,5 +1,6 @@
 """Disconnects, deadlines, overload, closing, and what the metrics say of them."""
 
+import gc
 from unittest.mock import Mock
 
 import httpx
@@ -95,3 +96,23 @@ def test_metrics_add_up_to_the_replies(url):
     written = [added[f'cgen_completion_tokens_total{{origin="{name}"}}'] for name in ("forced", "drafted", "sampled")]
     assert sum(written) == sum(usage["completion_tokens"] for usage in usages)
     assert written[0] > 0
+
+
+def test_a_failed_request_leaves_no_cycle_that_holds_it(url):
+    bodies = [
+        ENDLESS | {"timeout": 0.01},
+        HELLO | {"tool_choice": "absent"},
+        HELLO | {"messages": tiny.ask("a " * 9000)},
+    ]
+
+    def num_held():
+        return sum(type(each).__name__ in ("Chat", "Prompt", "Sequence") for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = num_held()
+        assert [post(url, body).status_code for body in [*bodies * 4, HELLO]] == [504, 400, 400] * 4 + [200]
+        assert num_held() <= before + 3  # the loop's thread may still name the last
+    finally:
+        gc.enable()
