@@ -25,7 +25,6 @@ from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabu
 from cgen_kernels.types import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
-MAX_MEAN_TOKEN_LENGTH = 64  # characters; only a prompt of little but one repeated mark could exceed it and fit
 _DOCUMENTED_ERRORS = (RequestError, ModelError, BusyError, ClosedError, TimeoutError)
 Messages = Iterable[Any]
 Tools = Iterable[Any] | None
@@ -173,7 +172,7 @@ class Engine:
         self.close()
 
     def _render(self, messages: Messages, tools: Tools, request: Request) -> Prompt:
-        return request.render(self._prompter, messages, tools, self.max_context * MAX_MEAN_TOKEN_LENGTH)
+        return request.render(self._prompter, messages, tools, self.max_context)
 
     def _prepare(self, messages: Messages, tools: Tools, options: Mapping[str, Any]) -> Sequence:
         with self._worker.holding_place():

@@ -87,7 +87,7 @@ class Request(BaseModel):
         )
 
     def render(
-        self, prompter: Prompter, messages: Iterable[Any], tools: Iterable[Any] | None, max_length: int | None = None
+        self, prompter: Prompter, messages: Iterable[Any], tools: Iterable[Any] | None, max_context: int | None = None
     ) -> Prompt:
         schema, description = self.answer
         return prompter.render(
@@ -98,7 +98,7 @@ class Request(BaseModel):
             answer_description=description,
             reasoning_effort=self.reasoning_effort,
             template_kwargs=self.chat_template_kwargs,
-            max_length=max_length,
+            max_tokens=max_context,
             owner=self.owner,
         )
 

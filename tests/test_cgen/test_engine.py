@@ -117,6 +117,10 @@ def test_any_finite_temperature_gives_a_valid_call(engine, temperature):
     assert_valid(reply, [FAN])
 
 
+def test_a_prompt_of_long_tokens_fits_to_the_last(engine):
+    assert 8150 < len(engine.render(ask(" international" * 8130)).token_ids) < engine.max_context
+
+
 def test_logprobs_cover_every_token(engine):
     reply = engine.generate(ask("Fan."), [FAN], tool_choice="set_fan", logprobs=True, top_logprobs=2)
     assert bytes(byte for entry in reply.logprobs for byte in entry.bytes).decode() == reply.text
@@ -140,6 +144,7 @@ def test_logprobs_cover_every_token(engine):
         ({"tool_choice": "open_door"}, "open_door"),
         ({"tool_choice": {"type": "custom"}}, "tool_choice"),
         ({"tools": [tool("broken", size={"type": "huge"})]}, "broken"),
+        ({"messages": ask("word " * 10**5)}, "more tokens than the context's 8,192"),
         ({"messages": ask("") * 9000}, "characters, far more than the context"),
         ({"chat_template_kwargs": {"notes": "a" * 10**6}}, "chat_template_kwargs: over"),
         ({"messages": "Hello"}, "messages"),

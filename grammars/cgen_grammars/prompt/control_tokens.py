@@ -19,6 +19,8 @@ from tokenizers import AddedToken, Tokenizer
 
 _CACHED_BYTES = 16 * 2**20
 _ENTRY_BYTES = 600  # of the objects around one cached segment
+_WINDOW, _USUAL_TOKEN_LENGTH = 2**14, 6  # characters
+_TOKENS_OF_A_CUT = 64  # more than a window's ends can add
 _ORDINARY = re.compile(r"[\w\s]*")  # words and whitespace mark nothing, even where a template holds them
 _CODE_DIGITS = 7  # enough for any code point
 # What `tokenizers` strips beside a token: Python's whitespace, less the four ASCII separators.
@@ -94,6 +96,12 @@ class Encoder:
             if self._controls_in(whole) == self._controls_in(tokens):
                 return whole
         return tokens
+
+    def is_surely_longer(self, text: str, num_tokens: int, owner: Hashable = None) -> bool:
+        """Counts in windows, since tokenizing takes hundreds of times a text's size. Usual texts are not counted."""
+        starts = range(0, len(text), _WINDOW) if len(text) > _USUAL_TOKEN_LENGTH * num_tokens else ()
+        counts = (self.encode(text[at : at + _WINDOW], owner).shape[1] - _TOKENS_OF_A_CUT for at in starts)
+        return any(total > num_tokens for total in itertools.accumulate(counts))
 
     def _segment(self, segment: str, is_first: bool, owner: Hashable) -> tuple[np.ndarray, int]:
         """The tokens of text between two control tokens, and their size in the cache."""
