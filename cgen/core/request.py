@@ -11,6 +11,8 @@ from cgen_grammars import Prompt, Prompter, RequestError, Turn, prepare_tools
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
+EFFORT_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048, "high": 8192}  # tokens of reasoning
+MAX_RESERVE = 1024  # tokens that reasoning leaves for a call or JSON answer that must come
 _StopText = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _CacheName = Annotated[str, Field(min_length=1, max_length=1000)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -26,6 +28,7 @@ class Request(BaseModel):
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] | type[BaseModel] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    thinking_token_budget: Annotated[int, Field(ge=-1)] | None = None  # -1 is no limit
     chat_template_kwargs: dict[str, Any] | None = None
     constrain: bool = True
     cache_salt: _CacheName | None = None
@@ -101,6 +104,15 @@ class Request(BaseModel):
             max_tokens=max_context,
             owner=self.owner,
         )
+
+    def reasoning_budget(self, prompt: Prompt, turn: Turn, max_tokens: int) -> int:
+        """The tokens of reasoning after which it is closed."""
+        budget = self.thinking_token_budget
+        if budget is None and not prompt.reads_effort:
+            budget = EFFORT_BUDGETS.get(self.reasoning_effort or "")
+        if turn.choice == "required" or turn.answer_schema is not None:
+            max_tokens -= min(max_tokens // 2, MAX_RESERVE)
+        return max_tokens if budget in (None, -1) else min(max_tokens, budget or 0)
 
     def turn(self, prompt: Prompt) -> Turn:
         """What a reply to this prompt may hold."""

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cgen.core.cached_text import CachedText
+from cgen.core.cycles import cycle_length
 from cgen.core.request import Request
 from cgen.core.sample import RESAMPLE_TEMPERATURES, Draw, Pick
 from cgen.core.transcript import Submit, Transcript
@@ -18,6 +19,8 @@ from cgen.errors import ClosedError, InvalidCallError
 from cgen_grammars import Constraint, Event, Parser, Prompt, Vocabulary
 
 Ending = Literal["stop", "length"]
+_CYCLE_STRIDE = 16  # tokens between looks for a loop
+_CYCLE_REACH = 4096  # tokens
 
 
 @dataclass
@@ -58,6 +61,8 @@ class Sequence:
         self._attempt = 0  # at the call being written
         self._call_start = 0  # the output index of the token that began the latest call
         self._num_taken = 0  # events
+        self._next_look = _CYCLE_STRIDE
+        self._reasoning_left = self._reasoning_budget = request.reasoning_budget(prompt, self.turn, max_tokens)
         self._queued: deque[Pick] = deque()
         self._ending: Ending | None = None  # told to the parser, whose last check may yet fail
         self.transcript = Transcript(
@@ -119,7 +124,9 @@ class Sequence:
         """Go on until the model must pick."""
         while not self.is_finished and not self.check:
             if self.constraint and self.transcript.error:
-                self._resample(self.transcript.error)
+                error = self.transcript.error
+                if not self._resample(0 if error.call_index is None else self._call_start):
+                    raise InvalidCallError(f"{error.text} (attempts: {self._attempt + 1})")
             elif self._ending:
                 self.finish_reason = "stop" if self.transcript.is_stopped else self._ending
             elif self.transcript.is_stopped or (self.constraint and self.constraint.is_complete):
@@ -128,14 +135,27 @@ class Sequence:
                 self._end("length")
             elif self._queued:
                 self._take(self._queued.popleft())
+            elif closer := self._overdue_closer():
+                self._queued.extend(Pick(token, "forced") for token in closer)
             elif self.constraint and (forced := self.constraint.forced_tokens()):
                 self._queued.extend(Pick(token, "forced") for token in forced)
+            elif self.constraint and len(self.picks) >= self._next_look:
+                self._break_cycle()
             else:
                 return
+
+    def _overdue_closer(self) -> list[int]:
+        """The tokens that end the reasoning, once its budget is spent and a character is whole."""
+        dialect = self.prompt.dialect
+        if self._reasoning_left > 0 or not dialect.reasoning or not self.transcript.parser.is_reasoning:
+            return []
+        closer = self.vocabulary.mask_tokenizer(dialect.texts).tokenize_str(dialect.reasoning.close)
+        return closer if not self.constraint or self.constraint.num_allowed(closer) == len(closer) else []
 
     def _take(self, pick: Pick) -> None:
         if self.constraint:
             self.constraint.advance([pick.token])
+        self._reasoning_left -= self.transcript.parser.is_reasoning
         self.tokens.append(pick.token)
         self.picks.append(pick)
         self._note(self.transcript.feed(pick.token))
@@ -151,10 +171,23 @@ class Sequence:
         self._ending = reason
         self.transcript.finish(truncated=reason == "length")
 
-    def _resample(self, error: Event) -> None:
-        """Go back to where the invalid call, or the invalid answer, began."""
+    def _break_cycle(self) -> None:
+        """Sample again a call or JSON answer that is stuck in a loop. Where that cannot help, cut the reply."""
+        self._next_look, parser = len(self.picks) + _CYCLE_STRIDE, self.transcript.parser
+        if not parser.is_calling and (self.turn.answer_schema is None or parser.is_reasoning):
+            return
+        if length := cycle_length(self._spell(self.picks[-_CYCLE_REACH:]), self.prompt, self.turn, self._attempt + 1):
+            start = self._call_start if parser.is_calling else 0
+            spans_calls = length > len(self._spell(self.picks[start:]))
+            if spans_calls or not self._resample(start):
+                self._end("length")
+
+    def _spell(self, picks: list[Pick]) -> bytes:
+        return b"".join(self.vocabulary.token_bytes(pick.token) for pick in picks)
+
+    def _resample(self, num_kept: int) -> bool:
+        """Go back to where a call or the answer began, unless no attempt is left."""
         assert self.constraint
-        num_kept = 0 if error.call_index is None else self._call_start
         transcript = self.transcript.replay(pick.token for pick in self.picks[:num_kept])
         num_events = len(transcript.events)
         # Fragments of a call are for display and may start again; text that was handed out cannot be taken back.
@@ -163,11 +196,14 @@ class Sequence:
             for event in self.transcript.events[num_events : self._num_taken]
         )
         if self._attempt + 1 == len(RESAMPLE_TEMPERATURES) or is_said:
-            raise InvalidCallError(f"{error.text} (attempts: {self._attempt + 1})")
+            return False
         self.transcript, self._num_taken = transcript, min(self._num_taken, num_events)
         self.constraint.rollback(len(self.tokens) - self.num_prompt - num_kept)
         del self.tokens[self.num_prompt + num_kept :], self.picks[num_kept:]
         self.rewinds.append(len(self.tokens))
         self._queued.clear()
-        self._ending = None
+        if not num_kept:
+            self._reasoning_left = self._reasoning_budget
+        self._ending, self._next_look = None, num_kept + _CYCLE_STRIDE
         self._attempt += 1
+        return True

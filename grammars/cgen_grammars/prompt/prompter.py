@@ -50,6 +50,8 @@ class Prompt:
     tools: tuple[Tool, ...]  # the given ones, then those from `custom_tools` and `builtin_tools`
     builtin_tools: frozenset[str]
     reasoning: ReasoningState
+    question: str = ""  # the last message of the user
+    reads_effort: bool = False  # whether the template tells the model of `reasoning_effort`
     pieces: Pieces = field(default=Pieces(), repr=False)
 
 
@@ -99,6 +101,7 @@ class Prompter:
         max_length = max_tokens and max_tokens * MAX_MEAN_TOKEN_LENGTH
         tool_choice, _ = Turn.read_choice(tool_choice)
         conversation = with_speakers(prepare_messages(messages, max_length), self._template.named_roles)
+        question = next((message.content for message in reversed(conversation) if message.role == "user"), "")
         variables = given_fields({} if template_kwargs is None else template_kwargs, "chat_template_kwargs")
         if "custom_tools" in variables:
             tools = llama_tools.with_custom_tools(tools, variables.pop("custom_tools"))
@@ -151,8 +154,9 @@ class Prompter:
         )
         if not all(isinstance(value, bool) for name, value in variables.items() if name not in _SETTINGS):
             pieces = pieces._replace(num_public=0)  # a template may print documents among the tools
-        spelled = Spelled.of(reveal(settled), token_ids.tolist())
-        return Prompt(spelled, spelled.token_ids, dialect, tools, builtin_tools, reasoning, pieces)
+        ids, reads_effort = token_ids.tolist(), "reasoning_effort" in self._template.source
+        spelled = Spelled.of(reveal(settled), ids)
+        return Prompt(spelled, ids, dialect, tools, builtin_tools, reasoning, question, reads_effort, pieces)
 
     def _shown(self, tool: Tool) -> dict[str, Any]:
         """A tool as templates expect it."""

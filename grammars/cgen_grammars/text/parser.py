@@ -116,6 +116,14 @@ class Parser:
         """The check that reading waits for, after `finish` too. Once it is done, `resume` gives the further events."""
         return self._cursor.pending
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._prose is self._reasoning
+
+    @property
+    def is_calling(self) -> bool:
+        return self._is_calling
+
     def resume(self) -> list[Event]:
         next(self._reader, None)
         if self._is_cut_short and not self.pending:

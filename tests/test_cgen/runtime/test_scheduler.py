@@ -81,7 +81,7 @@ def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(vocabulary, jobs,
     for runs, max_tokens, pause, lifetime, salt in jobs:
         tokens = [token for token, count in runs for _ in range(count)]
         cuts = tuple(itertools.accumulate(count for _, count in runs))
-        prompt = Prompt("", tokens, catalog.find("hermes"), (), frozenset(), "off", Pieces(cuts, cuts[0]))
+        prompt = Prompt("", tokens, catalog.find("hermes"), (), frozenset(), "off", pieces=Pieces(cuts, cuts[0]))
         sequence = Sequence(
             Request(constrain=False, cache_salt=salt), prompt, vocabulary, frozenset([2]), max_tokens, 0
         )
