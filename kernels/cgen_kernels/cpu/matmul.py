@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from cgen_kernels.cpu.memory import address, array_at, operand_type
 from cgen_kernels.cpu.pack import STRIP
 from cgen_kernels.cpu.quantize import quantize_row
-from cgen_kernels.cpu.target import kernel, routine
+from cgen_kernels.cpu.target import HAS_AVX512, kernel, routine
 from cgen_kernels.cpu.team import claim, join, lap, launch, look_ahead
 from cgen_kernels.cpu.tile import CHUNK, LINE, MAX_ROWS, PANEL, multiply_panel
 from cgen_kernels.cpu.vector import LANES, exp, keep_lanes, load, prefetch, store
@@ -31,6 +31,9 @@ LINEAR = np.dtype(
 NO_MASKS = np.empty((0, 0), np.int32)
 _TILE = MAX_ROWS * STRIP
 _SCALES_AHEAD = PREFETCH_BYTES // GROUP_SIZE  # as far on as the weights that they belong to
+# With tiles of six rows, widening takes a third of the time. From this many rows on, it is done once for all tiles.
+_MANY_ROWS = 2**31 if HAS_AVX512 else MAX_ROWS + 1
+_DEPTH = 128  # inputs widened at a time; a panel of them takes half of the first cache
 _PLANS: dict[int, "_Plan"] = {}  # by the id of a living matrix
 
 
@@ -137,7 +140,9 @@ def run_linear(
     weights = array_at(job.weights, job.num_strips * STRIP * length, like)
     scale = array_at(job.scale, job.num_strips * STRIP * num_spans, out)
     num_tiles = -(-num_rows // MAX_ROWS)
-    sums = np.empty(2 * _TILE, np.float32)  # a tile's totals, then the sums of its latest span
+    is_many = num_rows >= _MANY_ROWS and weights.itemsize < 4 and not len(masks)
+    sums = np.empty(2 * (num_rows * STRIP if is_many else _TILE), np.float32)  # totals, then the latest span's sums
+    wide = np.empty(_DEPTH * PANEL + LINE if is_many else 0, np.float32)
     look_ahead(member, job.following, job.following_bytes)
     strip = claim(progress, member, job.num_strips)
     while strip >= 0:
@@ -146,7 +151,10 @@ def run_linear(
             if len(scale):
                 prefetch(scale, strip * STRIP * num_spans + lane)
             prefetch(out, strip * (PANEL if job.gated else STRIP) + lane)
-        for tile in range(num_tiles):
+        if is_many:
+            _multiply_many(job, strip, weights, scale, chunks, row_scales, sums, wide)
+            _finish(job, sums, strip, 0, num_rows, accumulate, masks, out)
+        for tile in range(0 if is_many else num_tiles):
             top, bottom = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
             wanted = 0
             for row in range(top, bottom):
@@ -167,6 +175,43 @@ def run_linear(
                         _add_span(sums, total, latest, scale, at, row_scales, top, bottom, index)
             _finish(job, sums, strip, top, bottom, accumulate, masks, out)
         strip = claim(progress, member, job.num_strips)
+
+
+@routine
+def _multiply_many(
+    job: Any,
+    strip: int,
+    weights: np.ndarray,
+    scale: np.ndarray,
+    chunks: np.ndarray,
+    row_scales: np.ndarray,
+    sums: np.ndarray,
+    wide: np.ndarray,
+) -> None:
+    """One strip's totals for all rows. Each sum keeps its order, so a row gets the bits that it would alone."""
+    if HAS_AVX512:  # known when compiling, which it spares
+        return
+    num_rows, length, span = len(row_scales), job.length, job.span
+    num_tiles, aligned = -(-num_rows // MAX_ROWS), -np.int64(wide.ctypes.data) % LINE // wide.itemsize
+    for panel in range(2):
+        for index in range(job.num_spans):
+            start, end, total = index * span, min(index * span + span, length), panel * PANEL
+            latest = total + num_rows * STRIP if index else total
+            for first in range(start, end, _DEPTH):
+                depth, source = min(_DEPTH, end - first), ((2 * strip + panel) * length + first) * PANEL
+                for at in range(0, depth * PANEL, PANEL):
+                    prefetch(weights, source + at + PREFETCH_BYTES // weights.itemsize)
+                    for lane in range(0, PANEL, LANES):
+                        store(wide, aligned + at + lane, load(weights, source + at + lane))
+                for tile in range(num_tiles):
+                    top, bottom = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
+                    multiply_panel(
+                        sums, latest + top * STRIP, STRIP, chunks, top * CHUNK + first * num_rows, num_rows * CHUNK,
+                        wide, aligned, 0, bottom - top, depth // CHUNK, first > start,
+                    )  # fmt: skip
+            if job.is_fp8:
+                at = ((2 * strip + panel) * job.num_spans + index) * PANEL
+                _add_span(sums, total, latest, scale, at, row_scales, 0, num_rows, index)
 
 
 @routine
