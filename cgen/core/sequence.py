@@ -16,7 +16,7 @@ from cgen.core.request import Request
 from cgen.core.sample import RESAMPLE_TEMPERATURES, Draw, Pick
 from cgen.core.transcript import Submit, Transcript
 from cgen.errors import ClosedError, InvalidCallError
-from cgen_grammars import Constraint, Event, Parser, Prompt, Vocabulary
+from cgen_grammars import Constraint, Event, Parser, Prompt, Turn, Vocabulary
 
 Ending = Literal["stop", "length"]
 _CYCLE_STRIDE = 16  # tokens between looks for a loop
@@ -61,6 +61,7 @@ class Sequence:
         self._attempt = 0  # at the call being written
         self._call_start = 0  # the output index of the token that began the latest call
         self._num_taken = 0  # events
+        self._reasoning_end = 0  # the output index after its closer
         self._next_look = _CYCLE_STRIDE
         self._reasoning_left = self._reasoning_budget = request.reasoning_budget(prompt, self.turn, max_tokens)
         self._queued: deque[Pick] = deque()
@@ -127,6 +128,8 @@ class Sequence:
                 error = self.transcript.error
                 if not self._resample(0 if error.call_index is None else self._call_start):
                     raise InvalidCallError(f"{error.text} (attempts: {self._attempt + 1})")
+            elif self._ending == "stop" and self._is_empty():
+                self._ask_for_words()
             elif self._ending:
                 self.finish_reason = "stop" if self.transcript.is_stopped else self._ending
             elif self.transcript.is_stopped or (self.constraint and self.constraint.is_complete):
@@ -155,7 +158,8 @@ class Sequence:
     def _take(self, pick: Pick) -> None:
         if self.constraint:
             self.constraint.advance([pick.token])
-        self._reasoning_left -= self.transcript.parser.is_reasoning
+        if self.transcript.parser.is_reasoning:
+            self._reasoning_left, self._reasoning_end = self._reasoning_left - 1, len(self.picks) + 1
         self.tokens.append(pick.token)
         self.picks.append(pick)
         self._note(self.transcript.feed(pick.token))
@@ -170,6 +174,19 @@ class Sequence:
     def _end(self, reason: Ending) -> None:
         self._ending = reason
         self.transcript.finish(truncated=reason == "length")
+
+    def _is_empty(self) -> bool:
+        if not self.constraint or self.turn.must_speak or self.transcript.is_stopped:
+            return False
+        return not any(event.kind in ("text", "call_end") for event in self.transcript.events)
+
+    def _ask_for_words(self) -> None:
+        """A model that ends at once, or writes an empty list of calls, goes back to answer in text."""
+        self.turn = Turn(reasoning=self.turn.reasoning, must_speak=True)
+        constraint = Constraint(self.vocabulary, self.prompt.dialect, self.turn)
+        reasoning = self.tokens[self.num_prompt : self.num_prompt + self._reasoning_end]
+        if self._go_back(constraint.advance_while_allowed(reasoning)):
+            self.constraint = constraint
 
     def _break_cycle(self) -> None:
         """Sample again a call or JSON answer that is stuck in a loop. Where that cannot help, cut the reply."""
@@ -186,7 +203,12 @@ class Sequence:
         return b"".join(self.vocabulary.token_bytes(pick.token) for pick in picks)
 
     def _resample(self, num_kept: int) -> bool:
-        """Go back to where a call or the answer began, unless no attempt is left."""
+        """Go back to where a call or the answer began, to draw more freely, unless no attempt is left."""
+        may_go_on = self._attempt + 1 < len(RESAMPLE_TEMPERATURES) and self._go_back(num_kept)
+        self._attempt += may_go_on
+        return may_go_on
+
+    def _go_back(self, num_kept: int) -> bool:
         assert self.constraint
         transcript = self.transcript.replay(pick.token for pick in self.picks[:num_kept])
         num_events = len(transcript.events)
@@ -195,7 +217,7 @@ class Sequence:
             event.kind not in ("call_start", "arguments")
             for event in self.transcript.events[num_events : self._num_taken]
         )
-        if self._attempt + 1 == len(RESAMPLE_TEMPERATURES) or is_said:
+        if is_said:
             return False
         self.transcript, self._num_taken = transcript, min(self._num_taken, num_events)
         self.constraint.rollback(len(self.tokens) - self.num_prompt - num_kept)
@@ -203,7 +225,6 @@ class Sequence:
         self.rewinds.append(len(self.tokens))
         self._queued.clear()
         if not num_kept:
-            self._reasoning_left = self._reasoning_budget
+            self._reasoning_left, self._reasoning_end = self._reasoning_budget, 0
         self._ending, self._next_look = None, num_kept + _CYCLE_STRIDE
-        self._attempt += 1
         return True

@@ -22,6 +22,7 @@ class Turn:
     answer_schema: dict[str, Any] | type | Schema | None = None  # for the text answer only; a type is a pydantic model
     reasoning: ReasoningState = "optional"
     builtin_tools: frozenset[str] | None = None  # the tools that may use a form for built-in tools; None is all
+    must_speak: bool = False  # free text cannot be empty, nor begin as a call or a marker might
 
     def __post_init__(self) -> None:
         if self.named is not None:

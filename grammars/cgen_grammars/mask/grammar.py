@@ -19,6 +19,7 @@ NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _MAX_FORCED = 16_000  # characters; llguidance works out all that is forced in one step, and holds the GIL
 _SPACE = r"/[ \t\r\n]*/"
 _SHORT_SPACE = r"/[ \n]{0,3}/"
+_WORD_START = r"/[^\s<\[{]/"
 _JSON_LEXEME = re.compile(r'"[^"]*"(?:: )?|, |[\[{]|[^"\[{,]+|.')
 
 
@@ -30,7 +31,7 @@ def build_grammar(dialect: Declaration, turn: Turn, detail: Detail = Detail.FULL
     with budget():
         grammar = Grammar(dialect, turn, Rules(detail))
         tools = tuple((name, schema.text) for name, schema in turn.schemas.items())
-        settings = turn.choice, turn.named, turn.parallel, turn.reasoning, turn.builtin_tools
+        settings = turn.choice, turn.named, turn.parallel, turn.reasoning, turn.builtin_tools, turn.must_speak
         key = ("grammar", dialect, detail.value, tools, turn.answer and turn.answer.key, *settings)
         header = NO_FORCING if grammar.most_forced > _MAX_FORCED else ""
         return remembered(key, lambda: (header + grammar.text(), frozenset(grammar.rules.left_out)))
@@ -133,7 +134,7 @@ class Grammar:
 
     def _text(self, forbidden: list[str], reserved_starts: list[str]) -> str:
         """Any text that holds none of `forbidden` and begins with none of `reserved_starts`."""
-        parts = [ANYTHING]
+        parts = [f"({_SHORT_SPACE} {_WORD_START} {ANYTHING})" if self.turn.must_speak else ANYTHING]
         parts += [f"~({ANYTHING} {either(map(literal, forbidden))} {ANYTHING})"] if forbidden else []
         parts += [f"~({_SPACE} {either(reserved_starts)} {ANYTHING})"] if reserved_starts else []
         return "(" + " & ".join(parts) + ")"

@@ -1,10 +1,11 @@
-"""Reasoning that ends, and loops that do."""
+"""Replies that end, and say something."""
 
 import json
 
 import pytest
 
 import cgen
+from cgen_grammars import Markers
 from scripted import play
 from tiny import FAN, ask, tool
 
@@ -14,9 +15,7 @@ FAN_CALL = HERMES.render([{"name": "set_fan", "arguments": {"speed": "low", "hou
 
 def thinker(written, _):
     thought, closer, _ = written.partition(b"</think>")
-    return (
-        thought.decode() + "</think>\n\n" + FAN_CALL if closer else "<think>" + "é" * 400 + "</think>\n\n" + FAN_CALL
-    )
+    return thought.decode() + "</think>\n\n" + FAN_CALL if closer else "<think>" + "é" * 400 + "</think>\n\n" + FAN_CALL
 
 
 @pytest.mark.parametrize(
@@ -41,6 +40,26 @@ def test_reasoning_ends_at_its_budget_and_the_call_follows(options, num_bytes):
 def test_a_model_without_reasoning_ignores_the_budget(engine):
     request = {"messages": ask("Fan."), "tools": [FAN], "tool_choice": "set_fan"}
     assert engine.generate(**request, thinking_token_budget=0).text == engine.generate(**request).text
+
+
+@pytest.mark.parametrize("dialect", cgen.dialects())
+@pytest.mark.parametrize("nothing", ["", " \n"])
+def test_a_model_that_says_nothing_is_asked_for_words(dialect, nothing):
+    found = cgen.dialect(dialect)
+    answer = found.answer if found.answer and not found.answer.optional else Markers("")
+    thought = f"Hm.{found.reasoning.close}{found.reasoning.after}" if found.reasoning else ""
+
+    def script(_, attempt):
+        return thought + answer.open + ("Hello." if attempt else nothing) + answer.close
+
+    reply = play(script, [FAN], dialect=dialect, reasoning="open" if thought else "off")
+    assert (reply.content, reply.reasoning, reply.stats.resamples) == ("Hello.", "Hm." if thought else None, 1)
+
+
+def test_an_empty_list_of_calls_is_no_reply(engine):
+    reply = play(lambda _, attempt: "Hi." if attempt else "<tool_call>[]</tool_call>", [FAN], dialect="smollm2")
+    assert (reply.text, reply.finish_reason) == ("Hi.", "stop")
+    assert engine.generate(ask("Hi"), logit_bias={2: 100}).content
 
 
 def tagging(values, count=1):
