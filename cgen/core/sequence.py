@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cgen.core.cached_text import CachedText
-from cgen.core.cycles import cycle_length
+from cgen.core.cycles import CycleWatch
 from cgen.core.request import Request
 from cgen.core.sample import RESAMPLE_TEMPERATURES, Draw, Pick
 from cgen.core.transcript import Submit, Transcript
@@ -20,7 +20,7 @@ from cgen_grammars import Constraint, Event, Parser, Prompt, Turn, Vocabulary
 
 Ending = Literal["stop", "length"]
 _CYCLE_STRIDE = 16  # tokens between looks for a loop
-_CYCLE_REACH = 4096  # tokens
+_CYCLE_RESAMPLES = 2  # a still freer draw would end a loop with nonsense
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Sequence:
         self._call_start = 0  # the output index of the token that began the latest call
         self._num_taken = 0  # events
         self._reasoning_end = 0  # the output index after its closer
-        self._next_look = _CYCLE_STRIDE
+        self._cycles, self._next_look = CycleWatch(prompt, self.turn, vocabulary), _CYCLE_STRIDE
         self._reasoning_left = self._reasoning_budget = request.reasoning_budget(prompt, self.turn, max_tokens)
         self._queued: deque[Pick] = deque()
         self._ending: Ending | None = None  # told to the parser, whose last check may yet fail
@@ -193,14 +193,11 @@ class Sequence:
         self._next_look, parser = len(self.picks) + _CYCLE_STRIDE, self.transcript.parser
         if not parser.is_calling and (self.turn.answer_schema is None or parser.is_reasoning):
             return
-        if length := cycle_length(self._spell(self.picks[-_CYCLE_REACH:]), self.prompt, self.turn, self._attempt + 1):
+        if length := self._cycles.loop_length(self.tokens[self.num_prompt :], self._attempt):
             start = self._call_start if parser.is_calling else 0
-            spans_calls = length > len(self._spell(self.picks[start:]))
-            if spans_calls or not self._resample(start):
+            spans_calls = length > len(self.picks) - start
+            if spans_calls or self._attempt >= _CYCLE_RESAMPLES or not self._resample(start):
                 self._end("length")
-
-    def _spell(self, picks: list[Pick]) -> bytes:
-        return b"".join(self.vocabulary.token_bytes(pick.token) for pick in picks)
 
     def _resample(self, num_kept: int) -> bool:
         """Go back to where a call or the answer began, to draw more freely, unless no attempt is left."""

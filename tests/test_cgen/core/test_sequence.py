@@ -70,7 +70,8 @@ TAG = tool("tag", tags={"type": "array"})
 
 
 def test_a_loop_in_a_call_is_sampled_again():
-    reply = play(lambda _, attempt: tagging(["cat", "fur"] * (1 if attempt else 900)), [TAG])
+    texts = [tagging(["cat", "fur"] * count) for count in (900, 1)]
+    reply = play(lambda _, attempt: texts[attempt], [TAG])
     assert (reply.tool_calls[0].function.arguments, reply.stats.resamples) == ('{"tags": ["cat", "fur"]}', 1)
 
 
@@ -86,6 +87,17 @@ def test_a_loop_that_will_not_end_cuts_the_reply(text, has_calls):
     assert reply.usage.completion_tokens < 1500
 
 
+def test_a_real_models_loop_ends_early(engine):
+    tags = tool("tag", "Add tags.", tags={"type": "array", "items": {"type": "string"}})
+    reply = engine.generate(ask("Add twenty tags about cats."), [tags], tool_choice="required", max_tokens=600)
+    assert reply.stats.resamples and reply.usage.completion_tokens < 600
+
+
+def test_a_model_that_insists_may_repeat_for_longer():
+    text = tagging([0] * 150)
+    assert play(lambda *_: text, [TAG], "A gross of zeros, and six more.").text == text
+
+
 @pytest.mark.parametrize(
     ("values", "question", "schema"),
     [
@@ -99,5 +111,6 @@ def test_a_loop_that_will_not_end_cuts_the_reply(text, has_calls):
     ids=["counted", "grid", "copied", "copied breaks", "schema", "no loop"],
 )
 def test_data_that_really_repeats_is_left_alone(values, question, schema):
-    reply = play(lambda *_: tagging(values), [tool("tag", tags={"type": "array", **schema})], question)
+    text = tagging(values)
+    reply = play(lambda *_: text, [tool("tag", tags={"type": "array", **schema})], question)
     assert (json.loads(reply.tool_calls[0].function.arguments)["tags"], reply.stats.resamples) == (values, 0)
