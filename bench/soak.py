@@ -192,8 +192,8 @@ def held_at_rest(url: str) -> int:
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = command.parser("soak", __doc__)
     parser.set_defaults(model=SMALL)
-    parser.add_argument("--count", type=command.positive, default=1200, help="ordinary requests (default 1200)")
-    parser.add_argument("--rounds", type=command.positive, default=8, help="each has every dear request (default 8)")
+    parser.add_argument("--count", type=command.positive, default=1800, help="ordinary requests (default 1800)")
+    parser.add_argument("--rounds", type=command.positive, default=12, help="each has the dear requests (default 12)")
     parser.add_argument("--max-growth", type=command.positive, default=32, help="MB over the second half (default 32)")
     parser.add_argument("--memory-cap", type=command.positive, default=1000, help="MB past loading (default 1000)")
     options = parser.parse_args(arguments)

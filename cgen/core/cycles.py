@@ -29,7 +29,8 @@ class CycleWatch:
         """The tokens of the loop that the output ends in, or 0. Each attempt may repeat for longer, in case it must."""
         if attempt and self._loop:  # a freer draw roughens a loop, but keeps to its words
             words, length = set(self._loop), len(self._loop) * (attempt + 1)
-            return length if sum(token in words for token in tokens[-length:]) >= _SAME_SHARE * length else 0
+            is_same = sum(token in words for token in tokens[-length:]) >= _SAME_SHARE * length
+            return length if is_same and len(tokens) >= length else 0
         spellings = list(map(self._vocabulary.token_bytes, tokens[-_REACH:]))
         num_bytes = _loop_bytes(b"".join(spellings), self._prompt, self._turn)
         sizes = itertools.accumulate(map(len, reversed(spellings)))

@@ -193,8 +193,9 @@ class Sequence:
         self._next_look, parser = len(self.picks) + _CYCLE_STRIDE, self.transcript.parser
         if not parser.is_calling and (self.turn.answer_schema is None or parser.is_reasoning):
             return
-        if length := self._cycles.loop_length(self.tokens[self.num_prompt :], self._attempt):
-            start = self._call_start if parser.is_calling else 0
+        start = self._call_start if parser.is_calling else 0
+        first = self.num_prompt + (start if self._attempt else 0)  # a first attempt may go on a loop of whole calls
+        if length := self._cycles.loop_length(self.tokens[first:], self._attempt):
             spans_calls = length > len(self.picks) - start
             if spans_calls or self._attempt >= _CYCLE_RESAMPLES or not self._resample(start):
                 self._end("length")
