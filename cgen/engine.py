@@ -25,6 +25,7 @@ from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabu
 from cgen_kernels.types import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
+MAX_MEAN_TOKEN_LENGTH = 64  # characters; only a prompt of little but one repeated mark could exceed it and fit
 _DOCUMENTED_ERRORS = (RequestError, ModelError, BusyError, ClosedError, TimeoutError)
 Messages = Iterable[Any]
 Tools = Iterable[Any] | None
@@ -171,8 +172,9 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _render(self, messages: Messages, tools: Tools, request: Request) -> Prompt:
-        return request.render(self._prompter, messages, tools, self.max_context)
+    def _render(self, messages: Messages, tools: Tools, request: Request, max_tokens: int | None = None) -> Prompt:
+        max_length = self.max_context * MAX_MEAN_TOKEN_LENGTH
+        return request.render(self._prompter, messages, tools, max_length=max_length, max_tokens=max_tokens)
 
     def _prepare(self, messages: Messages, tools: Tools, options: Mapping[str, Any]) -> Sequence:
         with self._worker.holding_place():
@@ -183,7 +185,7 @@ class Engine:
         request = Request.parse(options, self._defaults)
         if max(request.logit_bias, default=0) >= self._vocabulary.size:
             raise RequestError(f"logit_bias: token ids end at {self._vocabulary.size - 1}")
-        prompt = self._render(messages, tools, request)
+        prompt = self._render(messages, tools, request, self.max_context)
         room = self.max_context - len(prompt.token_ids)
         if room < 1:
             raise RequestError(

@@ -90,7 +90,7 @@ class Request(BaseModel):
         )
 
     def render(
-        self, prompter: Prompter, messages: Iterable[Any], tools: Iterable[Any] | None, max_context: int | None = None
+        self, prompter: Prompter, messages: Iterable[Any], tools: Iterable[Any] | None, **limits: int | None
     ) -> Prompt:
         schema, description = self.answer
         return prompter.render(
@@ -101,8 +101,8 @@ class Request(BaseModel):
             answer_description=description,
             reasoning_effort=self.reasoning_effort,
             template_kwargs=self.chat_template_kwargs,
-            max_tokens=max_context,
             owner=self.owner,
+            **limits,
         )
 
     def reasoning_budget(self, prompt: Prompt, turn: Turn, max_tokens: int) -> int:

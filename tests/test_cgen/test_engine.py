@@ -117,8 +117,13 @@ def test_any_finite_temperature_gives_a_valid_call(engine, temperature):
     assert_valid(reply, [FAN])
 
 
-def test_a_prompt_of_long_tokens_fits_to_the_last(engine):
-    assert 8150 < len(engine.render(ask(" international" * 8130)).token_ids) < engine.max_context
+def test_render_counts_a_prompt_that_is_too_long(engine):
+    assert len(engine.render(ask("word " * 20_000)).token_ids) > 20_000
+
+
+def test_a_prompt_of_long_tokens_fits_to_the_last(tiny_folder):
+    with cgen.Engine(tiny_folder) as engine:
+        assert 2020 < engine.generate(ask(" international" * 2000), max_tokens=1).usage.prompt_tokens < 2048
 
 
 def test_logprobs_cover_every_token(engine):

@@ -24,7 +24,6 @@ from cgen_grammars.schema.schema import Schema
 from cgen_grammars.tools.tool import Tool
 from cgen_grammars.turn import ReasoningState, Turn
 
-MAX_MEAN_TOKEN_LENGTH = 64  # characters; only a prompt of little but one repeated mark could exceed it and fit
 _RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
 _SETTINGS = ("reasoning_effort", "builtin_tools", "date_string")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -90,15 +89,15 @@ class Prompter:
         answer_description: str = "",
         reasoning_effort: str | None = None,
         template_kwargs: dict[str, Any] | None = None,
+        max_length: int | None = None,
         max_tokens: int | None = None,
         owner: Hashable = None,
     ) -> Prompt:
         """The prompt for one request. Under `tool_choice="none"` the model is shown no tools.
 
-        A text far longer than `max_tokens` is refused before the slow work of tokenizing it all. Tokenized
-        text is kept for the same `owner` only.
+        A text of over `max_length` characters, or far over `max_tokens`, is refused before the slow work of
+        tokenizing it all. Tokenized text is kept for the same `owner` only.
         """
-        max_length = max_tokens and max_tokens * MAX_MEAN_TOKEN_LENGTH
         tool_choice, _ = Turn.read_choice(tool_choice)
         conversation = with_speakers(prepare_messages(messages, max_length), self._template.named_roles)
         question = next((message.content for message in reversed(conversation) if message.role == "user"), "")
