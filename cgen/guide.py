@@ -116,7 +116,7 @@ class _OutlinesTokenizer(TransformerTokenizer):
 
     def _spelled(self, tokens: list[int]) -> Spelled:
         vocabulary = self._guide.vocabulary
-        written = b"".join(map(vocabulary.token_bytes, tokens[: _num_before_stop(tokens, vocabulary)]))
+        written = vocabulary.spell(tokens[: _num_before_stop(tokens, vocabulary)])
         return Spelled.of(written.decode(errors="replace"), tokens)
 
 

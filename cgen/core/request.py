@@ -112,7 +112,7 @@ class Request(BaseModel):
             budget = EFFORT_BUDGETS.get(self.reasoning_effort or "")
         if turn.choice == "required" or turn.answer_schema is not None:
             max_tokens -= min(max_tokens // 2, MAX_RESERVE)
-        return max_tokens if budget in (None, -1) else min(max_tokens, budget or 0)
+        return max_tokens if budget is None or budget == -1 else min(max_tokens, budget)
 
     def turn(self, prompt: Prompt) -> Turn:
         """What a reply to this prompt may hold."""

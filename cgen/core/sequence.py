@@ -14,9 +14,9 @@ from cgen.core.cached_text import CachedText
 from cgen.core.cycles import CycleWatch
 from cgen.core.request import Request
 from cgen.core.sample import RESAMPLE_TEMPERATURES, Draw, Pick
-from cgen.core.transcript import Submit, Transcript
+from cgen.core.transcript import Transcript
 from cgen.errors import ClosedError, InvalidCallError
-from cgen_grammars import Constraint, Event, Parser, Prompt, Turn, Vocabulary
+from cgen_grammars import Constraint, Event, Parser, Prompt, Submit, Turn, Vocabulary
 
 Ending = Literal["stop", "length"]
 _CYCLE_STRIDE = 16  # tokens between looks for a loop

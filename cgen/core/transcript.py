@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from cgen_grammars import Event, Parser
-
-Submit = Callable[[Callable[[], Any]], Future[Any]]
+from cgen_grammars import Event, Parser, Submit
 
 
 class Transcript:

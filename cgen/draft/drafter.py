@@ -96,7 +96,7 @@ class Drafter:
             draft.tokens += tokens
             draft.masks[len(sequence.tokens) + len(draft.tokens)] = None
             num_rows += len(tokens)
-            output += self._spell(tokens)
+            output += self._vocabulary.spell(tokens)
 
     def finish(self, sequence: Sequence, draft: Draft) -> None:
         """Fill the last choice's mask, and bring the constraint back to the committed tokens."""
@@ -125,7 +125,7 @@ class Drafter:
             if len(new) > len(before) and new[: len(before)] == before:
                 progress.experience.scorer.learn(guesses, new[len(before)])
         progress.guessed = []
-        progress.output += self._spell(new)
+        progress.output += self._vocabulary.spell(new)
         progress.num_tokens += len(new)
         return progress
 
@@ -146,9 +146,6 @@ class Drafter:
     def _cost(self, num_rows: int) -> float:
         """The time of a pass. Arithmetic hides behind the reading of the weights until it takes about as long."""
         return float((1 + (num_rows * self._row_cost) ** 4) ** 0.25)
-
-    def _spell(self, tokens: list[int]) -> bytes:
-        return b"".join(map(self._vocabulary.token_bytes, tokens))
 
 
 def _first_token(vocabulary: Vocabulary, text: bytes) -> int | None:

@@ -7,6 +7,7 @@ from cgen_grammars.prompt.detect import Detection, detect
 from cgen_grammars.prompt.prompter import Prompt, Prompter, Spelled
 from cgen_grammars.syntax import JSON, PYTHON, Keywords, Literals, Quote, Tagged
 from cgen_grammars.syntax.call_form import BareCode, Form, Markers
+from cgen_grammars.syntax.cursor import Submit
 from cgen_grammars.text import Event, Function, Parsed, Parser, ToolCall
 from cgen_grammars.tools import Tool, prepare_tools
 from cgen_grammars.turn import Turn
@@ -32,6 +33,7 @@ __all__ = [
     "Quote",
     "RequestError",
     "Spelled",
+    "Submit",
     "Tagged",
     "Tool",
     "ToolCall",

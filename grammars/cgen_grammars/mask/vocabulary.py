@@ -81,6 +81,9 @@ class Vocabulary:
         """The token's text. A special token gives its spelling."""
         return self._bytes[token]
 
+    def spell(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self._bytes.__getitem__, tokens))
+
     def is_special(self, token: int) -> bool:
         return token in self._special
 
@@ -115,7 +118,7 @@ class Vocabulary:
         if self._plain and not re.search("[\udc80-\udcff]", text):
             tokens = self._plain.encode(text, add_special_tokens=False).ids
             is_ordinary = all(token < self.size and token not in self._special for token in tokens)
-            if is_ordinary and b"".join(self._bytes[token] for token in tokens) == exact:
+            if is_ordinary and self.spell(tokens) == exact:
                 return tokens
         return self._encode_greedily(exact)
 
