@@ -1,7 +1,12 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+if TYPE_CHECKING:
+    from typing import Final as InitVar  # a checker would take these attributes for mere arguments
+else:
+    from dataclasses import InitVar
 
 EventKind = Literal["text", "reasoning", "call_start", "arguments", "call_end", "call_error"]
 
@@ -26,13 +31,17 @@ class Function:
     arguments: str  # a JSON object, as text
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ToolCall:
-    """A call in OpenAI's shape."""
+    """A call. Its fields, and so its equality and `asdict`, are OpenAI's."""
 
     id: str
     function: Function
     type: Literal["function"] = "function"
+    confidence: InitVar[float] = 1.0  # from 0 to 1: how likely the model found its own choices in this call
+
+    def __post_init__(self, confidence: float) -> None:  # type: ignore[override]
+        vars(self).update(confidence=confidence)
 
     @classmethod
     def new(cls, name: str, arguments: str) -> Self:
