@@ -4,6 +4,7 @@ import gc
 import socket
 import sys
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
@@ -25,6 +26,7 @@ def serve(
     api_key: Keys = None,
     allow_unauthenticated: bool = False,
     *,
+    name: str | Sequence[str] | None = None,
     grace: float = 10,
     **engine_options: Any,
 ) -> None:
@@ -49,7 +51,9 @@ def serve(
 
         with Engine(model, **engine_options) as engine:
             hosts = ["*" if allow_unauthenticated else host]
-            app = create_app(engine, api_key=keys, allow_unauthenticated=allow_unauthenticated, allowed_hosts=hosts)
+            app = create_app(
+                engine, api_key=keys, allow_unauthenticated=allow_unauthenticated, name=name, allowed_hosts=hosts
+            )
             config = uvicorn.Config(
                 app,
                 ws="none",

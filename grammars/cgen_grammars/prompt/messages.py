@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cgen_grammars.errors import RequestError
+from cgen_grammars.errors import ContextLengthError, RequestError
 from cgen_grammars.json_input import given_fields, given_text, json_text, plain_copy
 from cgen_grammars.prompt import wording
 
@@ -45,7 +45,7 @@ class Message:
 
 def require_room(length: int, max_length: int | None, field: str) -> None:
     if max_length is not None and length > max_length:
-        raise RequestError(f"{field}: over {max_length:,} characters, far more than the context holds")
+        raise ContextLengthError(f"{field}: over {max_length:,} characters, far more than the context holds")
 
 
 def prepare_messages(messages: Any, max_length: int | None = None) -> list[Message]:
