@@ -1,7 +1,9 @@
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Self
+
+from cgen_grammars.errors import RequestError
 
 if TYPE_CHECKING:
     from typing import Final as InitVar  # a checker would take these attributes for mere arguments
@@ -39,14 +41,27 @@ class ToolCall:
     function: Function
     type: Literal["function"] = "function"
     confidence: InitVar[float] = 1.0  # from 0 to 1: how likely the model found its own choices in this call
+    source: InitVar[Callable[..., Any] | None] = None  # the tool, if it is a Python function or model
 
-    def __post_init__(self, confidence: float) -> None:  # type: ignore[override]
-        vars(self).update(confidence=confidence)
+    def __post_init__(self, confidence: float, source: Any) -> None:  # type: ignore[override]
+        vars(self).update(confidence=confidence, source=source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A function may be local, or hold a lock, so it stays behind when its call is pickled or copied."""
+        return vars(self) | {"source": None}
 
     @classmethod
-    def new(cls, name: str, arguments: str) -> Self:
+    def new(cls, name: str, arguments: str, source: Callable[..., Any] | None = None) -> Self:
         """A call with an id of its own."""
-        return cls(f"call_{uuid.uuid4().hex[:24]}", Function(name, arguments))
+        return cls(f"call_{uuid.uuid4().hex[:24]}", Function(name, arguments), source=source)
+
+    def run(self) -> Any:
+        """Call the Python tool, with the arguments as their annotated types. Await the result if the tool is async."""
+        from cgen_grammars.tools.signature import call_with  # loads pydantic
+
+        if self.source is None:
+            raise RequestError(f"tool {self.function.name!r}: this call has no Python function to run")
+        return call_with(self.source, self.function.arguments)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
-"""Describe a Python function or a pydantic model as a tool."""
+"""A Python function or a pydantic model as a tool: its schema, the check of its types, and its call."""
 
 import functools
 import inspect
+import json
 import types
 import typing
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Annotated, Any
 
 import docstring_parser
@@ -15,6 +16,7 @@ from pydantic.fields import FieldInfo
 from cgen_grammars.errors import RequestError
 from cgen_grammars.tools.python_types import json_schema_of
 
+_FIELD = "field_"  # before a parameter's name, in the model of a function's arguments
 # By function, and by whether it is bound. The values are plain data, so an entry goes when its function does.
 _declared: weakref.WeakKeyDictionary[Any, dict[bool, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
@@ -31,8 +33,7 @@ def declare(source: Callable[..., Any]) -> dict[str, Any]:
 
 def checker_of(source: Callable[..., Any]) -> Callable[[str], str | None]:
     """A function that says why the source's own types and validators refuse some JSON, or None if they accept it."""
-    validator = getattr(source, "__pydantic_validator__", None) if inspect.isclass(source) else None
-    validate = (validator or _arguments_model(source, with_defaults=False).__pydantic_validator__).validate_json
+    validate = (_own_validator(source) or _arguments_model(source, with_defaults=False).__pydantic_validator__).validate_json
 
     def find_fault(text: str) -> str | None:
         try:
@@ -48,6 +49,35 @@ def checker_of(source: Callable[..., Any]) -> Callable[[str], str | None]:
         return None
 
     return find_fault
+
+
+def call_with(source: Callable[..., Any], arguments: str) -> Any:
+    """The source's result for a JSON object of arguments, each converted to its annotated type."""
+    if validator := _own_validator(source):
+        return validator.validate_json(arguments)
+    parameters, given = inspect.signature(source).parameters, json.loads(arguments)
+    defaulted = [name for name, each in parameters.items() if name not in given and _has_plain_default(each)]
+    model = _arguments_model(source, with_defaults=False, without=defaulted)
+    converted = model.model_validate_json(arguments)
+    values = {name: value for name, value in (converted.model_extra or {}).items() if name not in _bound(source)}
+    values |= {field.removeprefix(_FIELD): getattr(converted, field) for field in model.model_fields}
+    positional = [
+        values.pop(name, each.default) for name, each in parameters.items() if each.kind is each.POSITIONAL_ONLY
+    ]
+    return source(*positional, **values)
+
+
+def _own_validator(source: Callable[..., Any]) -> Any:
+    return getattr(source, "__pydantic_validator__", None) if inspect.isclass(source) else None
+
+
+def _bound(source: Callable[..., Any]) -> Container[str]:
+    """What a partial has bound is not the model's to choose, or to see."""
+    return source.keywords if isinstance(source, functools.partial) else ()
+
+
+def _has_plain_default(parameter: inspect.Parameter) -> bool:
+    return parameter.default is not parameter.empty and not isinstance(parameter.default, FieldInfo)
 
 
 def _definition(source: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,22 +109,22 @@ def _declare(source: Callable[..., Any]) -> dict[str, Any]:
     return {"name": name, "description": (docstring.description or "").strip(), "parameters": schema}
 
 
-def _arguments_model(source: Callable[..., Any], with_defaults: bool = True) -> type[pydantic.BaseModel]:
-    # What a partial has bound is not the model's to choose, or to see.
-    bound = source.keywords if isinstance(source, functools.partial) else {}
+def _arguments_model(
+    source: Callable[..., Any], with_defaults: bool = True, without: Container[str] = ()
+) -> type[pydantic.BaseModel]:
     fields: dict[str, Any] = {}
     config = pydantic.ConfigDict()
     for name, parameter in inspect.signature(source).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             config["extra"] = "allow"
-        elif name not in bound and parameter.kind is not parameter.VAR_POSITIONAL:
+        elif name not in _bound(source) and name not in without and parameter.kind is not parameter.VAR_POSITIONAL:
             # pydantic drops or refuses some field names (`_x`, `model_config`), but takes any alias.
             # The list cannot be hashed, which keeps the user's types out of typing's cache.
             annotation: Any = Annotated[_resolved(parameter, _definition(source)), pydantic.Field(alias=name), []]
             default = ... if parameter.default is parameter.empty else parameter.default
-            if not (with_defaults or isinstance(default, FieldInfo)):
+            if not with_defaults and _has_plain_default(parameter):
                 default = ...  # a check would copy it, and it may be large or hold a lock
-            fields[f"field_{len(fields)}"] = annotation, default
+            fields[_FIELD + name] = annotation, default
     return pydantic.create_model("Arguments", __config__=config, **fields)
 
 
