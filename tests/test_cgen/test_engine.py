@@ -152,7 +152,6 @@ def test_logprobs_cover_every_token(engine):
         ({"messages": ask("word " * 10**5)}, "more tokens than the context's 8,192"),
         ({"messages": ask("") * 9000}, "characters, far more than the context"),
         ({"chat_template_kwargs": {"notes": "a" * 10**6}}, "chat_template_kwargs: over"),
-        ({"messages": "Hello"}, "messages"),
         ({"messages": ask("word " * 9000)}, "context holds 8192"),
         ({"messages": ask("word " * 10**6)}, "characters, far more than the context"),
     ],

@@ -48,15 +48,22 @@ def require_room(length: int, max_length: int | None, field: str) -> None:
         raise ContextLengthError(f"{field}: over {max_length:,} characters, far more than the context holds")
 
 
+def message_list(messages: Any) -> list[Any]:
+    """A new list of the messages. A string is one message from the user."""
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages: must be a string, or a list of at least one message")
+    return list(messages)
+
+
 def prepare_messages(messages: Any, max_length: int | None = None) -> list[Message]:
     """Checked copies of `messages`. Results are tied to their calls and put in the order of those calls."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("messages: must be a list of at least one message")
     prepared: list[Message] = []
     length = 0
     earlier: dict[str, str] = {}  # the name of each past call, by its id
     turn = _CallTurn(())
-    for index, given in enumerate(messages):
+    for index, given in enumerate(message_list(messages)):
         where = f"messages[{index}]"
         fields = given_fields(given, where)
         message = _message(fields, where)

@@ -104,7 +104,7 @@ def test_errors_name_the_field(message, field):
         prepare_messages([USER, calling("a"), message])
 
 
-@pytest.mark.parametrize("messages", [[], None, "Hi.", USER])
+@pytest.mark.parametrize("messages", [[], None, USER])
 def test_messages_must_be_a_list(messages):
     with pytest.raises(RequestError, match=r"^messages: "):
         prepare_messages(messages)
