@@ -23,21 +23,22 @@ class Turn:
     reasoning: ReasoningState = "optional"
     builtin_tools: frozenset[str] | None = None  # the tools that may use a form for built-in tools; None is all
     must_speak: bool = False  # free text cannot be empty, nor begin as a call or a marker might
+    allowed: frozenset[str] | None = None  # the only tools that may be called; None is all
 
     def __post_init__(self) -> None:
+        names = [tool.name for tool in self.tools]
+        if unknown := sorted({self.named, *(self.allowed or ())} - {None, *names}, key=str):
+            choices = ", ".join(["auto", "none", "required", *names[:20]])
+            raise RequestError(f"tool_choice: no tool {unknown[0]!r}; use one of {choices}")
         if self.named is not None:
-            names = [tool.name for tool in self.tools]
-            if self.named not in names:
-                choices = ", ".join(["auto", "none", "required", *names[:20]])
-                raise RequestError(f"tool_choice: no tool {self.named!r}; use one of {choices}")
             object.__setattr__(self, "choice", "required")
-        if self.choice == "required" and not self.tools:
+        if self.choice == "required" and not self.callable_tools:
             raise RequestError('tool_choice: "required" needs at least one tool')
 
     @classmethod
     def of(cls, tools: tuple[Tool, ...], tool_choice: Any = "auto", **fields: Any) -> Self:
         """The turn for OpenAI's `tool_choice`."""
-        return cls(tools, *cls.read_choice(tool_choice), **fields)
+        return cls(tools, *cls.read_choice(tool_choice), allowed=_allowed_names(tool_choice), **fields)
 
     @staticmethod
     def read_choice(tool_choice: Any) -> tuple[Choice, str | None]:
@@ -45,11 +46,13 @@ class Turn:
         match tool_choice:
             case "auto" | "none" | "required":
                 return tool_choice, None
-            case str(name) | {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list()}}:
+                return mode, None
+            case _ if (name := _tool_name(tool_choice)) is not None:
                 return "required", name
         raise RequestError(
             'tool_choice: use "auto", "none", "required", a tool\'s name '
-            'or {"type": "function", "function": {"name": ...}}'
+            'or {"type": "function", "function": {"name": ...}}, or "allowed_tools" with a mode and tools'
         )
 
     @functools.cached_property
@@ -67,4 +70,21 @@ class Turn:
     def callable_tools(self) -> tuple[Tool, ...]:
         if self.choice == "none":
             return ()
-        return self.tools if self.named is None else tuple(tool for tool in self.tools if tool.name == self.named)
+        names = self.allowed if self.named is None else {self.named}
+        return self.tools if names is None else tuple(tool for tool in self.tools if tool.name in names)
+
+
+def _tool_name(reference: Any) -> str | None:
+    match reference:
+        case str(name) | {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
+            return name
+        case {"type": "function" | "custom", "name": str(name)}:
+            return name
+    return None
+
+
+def _allowed_names(tool_choice: Any) -> frozenset[str] | None:
+    match tool_choice:
+        case {"type": "allowed_tools", "allowed_tools": {"tools": list(references)}}:
+            return frozenset(_tool_name(reference) or repr(reference)[:100] for reference in references)
+    return None

@@ -24,6 +24,8 @@ RESULT_SEPARATOR = "\n"
 RESULTS_MESSAGE = "{results}\n\nIf that is enough, now answer me in full sentences."
 
 NO_RESULT = "(no result)"  # keeps the place of a call whose result is missing
+NO_MEDIA = "(not shown: {kind})"  # for an image or a file in a tool's result
+FAILED_RESULT = "Error: {content}"  # for a result that the client flags as one
 
 SPEAKER = "{name}: {content}"  # where the template shows no names
 
