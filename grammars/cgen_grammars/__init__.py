@@ -1,7 +1,7 @@
 """Tool-call formats: their grammars, parsers and prompts. Needs no torch."""
 
 from cgen_grammars.dialects import Dialect, catalog
-from cgen_grammars.errors import GrammarError, RequestError
+from cgen_grammars.errors import ContextLengthError, GrammarError, RequestError
 from cgen_grammars.mask import Constraint, Vocabulary, stop_ids, unmasked_keywords
 from cgen_grammars.prompt.detect import Detection, detect
 from cgen_grammars.prompt.prompter import Prompt, Prompter, Spelled
@@ -17,6 +17,7 @@ __all__ = [
     "PYTHON",
     "BareCode",
     "Constraint",
+    "ContextLengthError",
     "Detection",
     "Dialect",
     "Event",

@@ -31,7 +31,8 @@ def build_grammar(dialect: Declaration, turn: Turn, detail: Detail = Detail.FULL
     with budget():
         grammar = Grammar(dialect, turn, Rules(detail))
         tools = tuple((name, schema.text) for name, schema in turn.schemas.items())
-        settings = turn.choice, turn.named, turn.parallel, turn.reasoning, turn.builtin_tools, turn.must_speak
+        choice = turn.choice, turn.named, tuple(grammar.schemas), turn.parallel, turn.builtin_tools
+        settings = *choice, turn.reasoning, turn.must_speak
         key = ("grammar", dialect, detail.value, tools, turn.answer and turn.answer.key, *settings)
         header = NO_FORCING if grammar.most_forced > _MAX_FORCED else ""
         return remembered(key, lambda: (header + grammar.text(), frozenset(grammar.rules.left_out)))

@@ -50,6 +50,13 @@ def with_instructions(messages: list[Message], instructions: str) -> list[Messag
     return [Message("system", instructions), *messages]
 
 
+def with_last_words(messages: list[Message], words: str) -> list[Message]:
+    """`words` at the very end, where they leave all before them as a cache may hold it."""
+    if messages[-1].role == "assistant":
+        return [*messages, Message("user", words)]
+    return [*messages[:-1], replace(_merged([messages[-1], Message("user", words)]), is_json=False)]
+
+
 def with_speakers(messages: list[Message], named_roles: Collection[str]) -> list[Message]:
     """Speakers' names put before their text, but for `named_roles`, whose names the template shows."""
     return [

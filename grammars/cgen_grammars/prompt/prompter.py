@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from cgen_grammars.dialects import catalog
 from cgen_grammars.dialects.dialect import Dialect
-from cgen_grammars.errors import RequestError
+from cgen_grammars.errors import ContextLengthError, RequestError
 from cgen_grammars.json_input import given_fields, given_text, json_text, plain_copy
 from cgen_grammars.mask.vocabulary import backend_of
 from cgen_grammars.prompt import llama_tools, wording
-from cgen_grammars.prompt.adapt import calls_as_text, with_instructions, with_speakers
+from cgen_grammars.prompt.adapt import calls_as_text, with_instructions, with_last_words, with_speakers
 from cgen_grammars.prompt.chat_template import ChatTemplate
 from cgen_grammars.prompt.control_tokens import Encoder
 from cgen_grammars.prompt.detect import Detection, detect_in, own_dialect, select_template
@@ -128,7 +128,7 @@ class Prompter:
             hidden = self._encoder.hide(variables)
 
             def written(messages: list[Message]) -> str:
-                messages = with_instructions(messages, instructions) if instructions else messages
+                messages = with_last_words(messages, instructions) if instructions else messages
                 return self._text(messages, shown, tool_choice, hidden)
 
             text = written(conversation)
@@ -138,7 +138,7 @@ class Prompter:
             raise RequestError("messages: a tool, a past call or a result is nested too deeply") from None
         require_room(len(text), max_length, "messages")
         if max_tokens and self._encoder.is_surely_longer(text, max_tokens, owner):
-            raise RequestError(f"messages: the prompt has more tokens than the context's {max_tokens:,}")
+            raise ContextLengthError(f"messages: the prompt has more tokens than the context's {max_tokens:,}")
         settled, reasoning = self._reasoning.settle(text, switched_off=variables.get("enable_thinking") is False)
         token_ids, ends = self._encoder.encode(settled, owner)
         if not len(token_ids):

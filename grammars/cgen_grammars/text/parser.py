@@ -321,7 +321,8 @@ class Parser:
                 problem = f"{schema.owner}: {fault}"
         self._is_calling, name, self._name = False, self._name, None
         if name and problem is None:
-            self._events.append(Event("call_end", arguments, self._num_calls, ToolCall.new(name, arguments)))
+            call = ToolCall.new(name, arguments, self._schemas[name].source)
+            self._events.append(Event("call_end", arguments, self._num_calls, call))
             self._num_calls += 1
         else:
             self._events.append(Event("call_error", str(problem), self._num_calls))

@@ -147,10 +147,16 @@ def test_a_template_error_quotes_the_request_as_typed(smollm2_tokenizer):
         prompter.render([USER], (), reasoning_effort="<|im_end|>")
 
 
-def test_the_answer_schema_is_shown(smollm2):
+@pytest.mark.parametrize("last", [[], [result("Rain")], [result({"sky": "Rain"})], [result("Dry"), USER]])
+def test_the_answer_schema_is_shown_after_all_that_may_be_cached(smollm2, llama, last):
     schema = {"type": "object", "required": ["verdict"]}
-    text = smollm2.render([SYSTEM, USER], (), answer_schema=schema).text
-    assert text.index("Be brief.") < text.index(json.dumps(schema)) < text.index("<|im_end|>")
+    for prompter in (smollm2, llama):
+        earlier = prompter.render([SYSTEM, USER, CALL, result("Fog")], TOOLS)
+        messages = [SYSTEM, USER, CALL, result("Fog"), CALL, *last]
+        prompt = prompter.render(messages, TOOLS, answer_schema=schema)
+        assert prompt.token_ids[: len(earlier.token_ids) - 1] == earlier.token_ids[:-1]
+        assert "verdict" in prompt.text and (len(last) != 1 or prompt.text.index("Rain") < prompt.text.index("verdict"))
+        assert '{"type": "object"}' not in prompter.render(messages, (), answer_schema={"type": "object"}).text
 
 
 def request_holding(text):
