@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Protocol, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,6 +58,12 @@ class Backend(Protocol):
     def use_threads(self, count: int) -> None: ...
 
 
+class CpuBackend(Backend, Protocol):
+    """Its `NAME` tells apart all targets that differ in a layout or a result, so its arrays can be kept on disk."""
+
+    def clear_tail(self, block: np.ndarray, num_kept: int, head_dim: int) -> None: ...
+
+
 class GpuBackend(Backend, Protocol):
     """No operation waits for the device, so passes can replay as graphs. `cuda` defines these further ones."""
 
@@ -69,6 +76,10 @@ class GpuBackend(Backend, Protocol):
     def self_check(
         self, linears: Sequence[Matrix], attentions: Sequence[Attention], head: Matrix, cache_dtype: torch.dtype
     ) -> str | None: ...
+
+
+def is_cpu(kernels: Backend) -> TypeGuard[CpuBackend]:
+    return not kernels.IS_GPU and kernels is not reference
 
 
 def is_gpu(kernels: Backend) -> TypeGuard[GpuBackend]:

@@ -4,7 +4,9 @@ import os
 import platform
 import subprocess
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -193,6 +195,7 @@ def test_a_team_rests_while_its_waits_cost_more_than_it_saves(monkeypatch):
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
     monkeypatch.setattr(numba, "set_num_threads", lambda count: setattr(product, "count", count))
     monkeypatch.setattr(numba, "get_num_threads", lambda: product.count)
+    monkeypatch.setattr(numba, "threading_layer", lambda: "omp")
     monkeypatch.setattr(team, "_team", team._Team())
     cpu.use_threads(2)
     for wait in [5] * 500 + [20_000] + [5] * 500:  # microseconds; one hiccup is no reason
@@ -295,3 +298,34 @@ def test_the_generic_path_passes_when_compiled_for_avx2():
     result = subprocess.run(command, env=os.environ | flags, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
     assert "this run is on the generic path" in result.stdout
+
+
+@pytest.mark.parametrize("head_dim", [16, 80])
+def test_a_cleared_tail_is_as_if_it_had_never_been_written(head_dim):
+    qkv, device = torch.randn(BLOCK_SIZE, 6 * head_dim), torch.device("cpu")
+
+    def block(count):
+        cache = cpu.new_cache(1, 2, 2, head_dim, torch.bfloat16, device)
+        places = torch.arange(count).int(), torch.tensor([0, count]).int(), torch.zeros(1, 1).int()
+        rows = Rows(*places, torch.ones(count, head_dim // 2), torch.zeros(count, head_dim // 2), count)
+        for layer in range(2):
+            cpu.attend(qkv[:count], Attention(layer, 2, 2, head_dim), rows, cache)
+        return cache.numpy()[0]
+
+    for count in (1, 6, 31, 32):
+        cpu.clear_tail(whole := block(BLOCK_SIZE), count, head_dim)
+        assert np.array_equal(whole, block(count))
+
+
+def test_two_threads_launch_at_the_same_time():
+    meeting = threading.Barrier(2, timeout=10)
+
+    def product(num_threads, progress):
+        meeting.wait()
+
+    product.overloads = {}
+    cpu.use_threads(numba.get_num_threads())
+    if numba.threading_layer() == "workqueue":
+        pytest.skip("numba has one pool of threads here")
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(team.launch, [product] * 2, [1] * 2)) == [None] * 2

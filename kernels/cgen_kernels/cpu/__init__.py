@@ -1,6 +1,6 @@
 """The numba backend."""
 
-from cgen_kernels.cpu.attention import attend, new_cache
+from cgen_kernels.cpu.attention import attend, clear_tail, new_cache
 from cgen_kernels.cpu.matmul import head, linear
 from cgen_kernels.cpu.pack import embed, pack
 from cgen_kernels.cpu.stack import fuse
@@ -16,6 +16,7 @@ __all__ = [
     "IS_SUPPORTED",
     "NAME",
     "attend",
+    "clear_tail",
     "embed",
     "fuse",
     "head",

@@ -37,6 +37,16 @@ def new_cache(
     return allocate((num_blocks, block + BLOCK_PADDING), dtype)
 
 
+def clear_tail(block: np.ndarray, num_kept: int, head_dim: int) -> None:
+    """Zero all but the first `num_kept` tokens of one block of a cache."""
+    width, group = head_dim + -head_dim % PANEL, 4 // np.dtype(operand_type(block)).itemsize
+    tokens = np.arange(BLOCK_SIZE)
+    in_keys = np.broadcast_to(tokens[:, None], (width // group, BLOCK_SIZE, group))
+    in_values = np.broadcast_to(tokens.reshape(-1, 1, group), (width // PANEL, BLOCK_SIZE // group, PANEL, group))
+    heads = block[:-BLOCK_PADDING].reshape(-1, 2 * BLOCK_SIZE * width)
+    np.copyto(heads, 0, where=np.append(in_keys, in_values) >= num_kept)
+
+
 def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor:
     """See `reference.attend`."""
     out = np.empty((len(qkv), attention.num_heads * attention.head_dim), np.float32)

@@ -14,6 +14,7 @@ from typing import Any
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.codegen import get_host_cpu_features
+from numba.core.runtime import rtsys
 
 _FEATURES = set(
     (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
@@ -40,9 +41,10 @@ class _Cache(FunctionCache):
         # numba watches only the kernel's own file, and would run stale code after a change to one that it calls.
         self._cache_file._source_stamp = _STAMP
 
-    def load_overload(self, *arguments: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)  # all that compiled code needs; numba's own method would set up the whole compiler
         try:
-            return super().load_overload(*arguments)
+            return self._load_overload(signature, context)
         except Exception:  # unpickling can raise anything
             with contextlib.suppress(OSError):
                 self.flush()

@@ -8,6 +8,7 @@ The region's own start and end do wait for every thread, and on a busy machine e
 a hundred times a small product's work. So while the team loses more time than it saves, the caller works alone.
 """
 
+import contextlib
 import sys
 import threading
 import time
@@ -28,8 +29,8 @@ _AHEAD_BYTES = 1 << 18
 _SPINS = 4096
 _REGION_TICKS, _WORK_START, _WORK_END = range(-3, 0)  # the end of `progress`; the last two are the first member's
 _MAX_CREDIT, _MAX_DEBT, _REST = 0.05, 0.01, 0.25  # seconds
-# numba's fallback thread pool aborts the process when two threads use it at once.
-_LAUNCH = threading.Lock()
+# Without OpenMP or TBB, numba has one pool of threads, which aborts the process when two threads use it at once.
+_ONE_POOL = threading.Lock()
 
 
 class _Team(threading.local):
@@ -38,6 +39,7 @@ class _Team(threading.local):
     size = 0  # asking numba for it takes two locks
     rests_until = 0.0
     credit = 0.0  # the seconds that it has lately saved over one thread
+    turn: contextlib.AbstractContextManager[Any] = _ONE_POOL  # held during a launch
 
     def rest(self, until: float) -> None:
         """Work alone until then; with 0, as a team."""
@@ -57,6 +59,7 @@ def use_threads(count: int) -> None:
     """Set the size of the team for kernels that the calling thread launches."""
     _team.size = min(count, numba.config.NUMBA_NUM_THREADS)
     _team.rest(0)
+    _team.turn = _ONE_POOL if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
 
 
 def launch(kernel: Any, num_phases: int, *arguments: Any) -> None:
@@ -66,7 +69,7 @@ def launch(kernel: Any, num_phases: int, *arguments: Any) -> None:
     """
     if not _team.size:
         use_threads(numba.get_num_threads())
-    with _LAUNCH:
+    with _team.turn:
         start = time.perf_counter()
         if 0 < _team.rests_until < start:
             _team.rest(0)
