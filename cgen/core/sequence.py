@@ -176,7 +176,7 @@ class Sequence:
         self.transcript.finish(truncated=reason == "length")
 
     def _is_empty(self) -> bool:
-        if not self.constraint or self.turn.must_speak or self.transcript.is_stopped:
+        if not self.constraint or self.turn.must_speak or self.turn.continues or self.transcript.is_stopped:
             return False
         return not any(event.kind in ("text", "call_end") for event in self.transcript.events)
 

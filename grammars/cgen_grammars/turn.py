@@ -24,6 +24,7 @@ class Turn:
     builtin_tools: frozenset[str] | None = None  # the tools that may use a form for built-in tools; None is all
     must_speak: bool = False  # free text cannot be empty, nor begin as a call or a marker might
     allowed: frozenset[str] | None = None  # the only tools that may be called; None is all
+    continues: bool = False  # the prompt ends inside the answer's text, which the reply goes on with
 
     def __post_init__(self) -> None:
         names = [tool.name for tool in self.tools]

@@ -34,3 +34,6 @@ ANY_OBJECT_PROMPT = "Write your answer as a JSON object."  # shown the schema of
 
 # The assistant's turn between a result and a user message, for templates that insist on one.
 ACKNOWLEDGEMENT = "OK."
+
+UNNAMED_TOOL = "a tool"  # in RESULT, where the call was trimmed from the history
+NO_QUESTION = "Continue."  # the user's message, for templates that insist on one
