@@ -29,17 +29,25 @@ _LLAMA3_CALLS = (
     '{"name": "$name", "parameters": $arguments}',
     '{"type": "function", "name": "$name", "parameters": $arguments}',
 )
-_LLAMA3_FORMS = (
-    *(Form(call, unmarked=True) for call in _LLAMA3_CALLS),
-    *(Form(call, open="<|python_tag|>") for call in _LLAMA3_CALLS),
-)
+
+
+def _llama3(*calls: str) -> tuple[Form, ...]:
+    return tuple(
+        Form(call, open=tag, separator="; ", unmarked=not tag) for tag in ("", "<|python_tag|>") for call in calls
+    )
+
+
+_LLAMA3_FORMS = _llama3(*_LLAMA3_CALLS)
+_HERMES = Form(f"<tool_call>\n{_CALL}\n</tool_call>", separator="\n")
+_MISTRAL_CALL = '{"name": "$name", "arguments": $arguments, "id": "$id"}'
 _GRANITE_VALUES = Literals(indent_level=2)
 
 _JSON_IN_TAGS = (
     Dialect(
         "hermes",
-        Form(f"<tool_call>\n{_CALL}\n</tool_call>", separator="\n"),
+        _HERMES,
         variants=(Form(f"<tool_call>\n{_NAME_LAST}\n</tool_call>", separator="\n", read_only=True),),
+        respellings=(replace(_HERMES, separator="", close="\n\n"),),
         reasoning=_THINK_PARAGRAPH,
         stop_tokens=_IM_END,
         aliases=("qwen3_json",),
@@ -54,8 +62,8 @@ _JSON_IN_TAGS = (
         "llama3_json",
         _LLAMA3_FORMS[0],
         variants=_LLAMA3_FORMS[1:],
+        respellings=_llama3(_CALL),
         stop_tokens=_LLAMA3_STOPS,
-        max_calls=1,
         aliases=("llama4_json",),
     ),
     Dialect(
@@ -75,8 +83,9 @@ _JSON_IN_TAGS = (
     ),
     Dialect(
         "mistral",
-        _array("[TOOL_CALLS]", call='{"name": "$name", "arguments": $arguments, "id": "$id"}'),
+        _array("[TOOL_CALLS]", call=_MISTRAL_CALL),
         variants=(_array("[TOOL_CALLS]"), _array("[TOOL_CALLS] ")),
+        respellings=(_array("[TOOL_CALLS] ", call=_MISTRAL_CALL),),
         stop_tokens=("</s>",),
     ),
     Dialect(
@@ -92,6 +101,7 @@ _JSON_IN_TAGS = (
             replace(_array("<|tool_call|>"), syntax=_GRANITE_VALUES),
             replace(_array("<tool_call>"), syntax=_GRANITE_VALUES, read_only=True),
         ),
+        respellings=(replace(_array("<|tool_call|>", call=_NAME_LAST), syntax=_GRANITE_VALUES),),
         stop_tokens=("<|end_of_text|>",),
     ),
     Dialect(
@@ -111,6 +121,7 @@ _JSON_IN_TAGS = (
         ),
         reasoning=Markers("<|START_THINKING|>", "<|END_THINKING|>"),
         answer=Markers("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
+        other_answers=(Markers("<|START_TEXT|>", "<|END_TEXT|>"),),
         stop_tokens=("<|END_OF_TURN_TOKEN|>",),
         aliases=("cohere_command3",),
     ),
@@ -180,14 +191,20 @@ def _dsml(name: str, block: str) -> Dialect:
     return Dialect(name, form, reasoning=_THINK, stop_tokens=_DEEPSEEK_STOPS)
 
 
+_QWEN_TAG = "<parameter=$key>\n$value\n</parameter>\n"
+_QWEN_CODER = Form(
+    "<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>",
+    Tagged(_QWEN_TAG, scalars=Literals(words=(PYTHON_WORDS, JSON_WORDS))),
+    separator="\n",
+)
+_PYTHON_REPR = replace(PYTHON, like_repr=True)
+
 _TAGGED = (
     Dialect(
         "qwen3_coder",
-        Form(
-            "<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>",
-            Tagged("<parameter=$key>\n$value\n</parameter>\n", scalars=Literals(words=(PYTHON_WORDS, JSON_WORDS))),
-            separator="\n",
-        ),
+        _QWEN_CODER,
+        variants=_QWEN_CODER.without_opener(),
+        respellings=(replace(_QWEN_CODER, close="\n"), replace(_QWEN_CODER, syntax=Tagged(_QWEN_TAG, _PYTHON_REPR))),
         reasoning=_THINK_PARAGRAPH,
         stop_tokens=_IM_END,
         aliases=("qwen3_xml",),
@@ -196,7 +213,7 @@ _TAGGED = (
         "seed_oss",
         Form(
             "<seed:tool_call>\n<function=$name>\n$arguments</function>\n</seed:tool_call>",
-            Tagged("<parameter=$key>$value</parameter>\n", replace(PYTHON, like_repr=True)),
+            Tagged("<parameter=$key>$value</parameter>\n", _PYTHON_REPR),
             separator="\n",
         ),
         reasoning=Markers("<seed:think>", "</seed:think>", after="\n"),
@@ -222,6 +239,13 @@ _TAGGED = (
             "\n<tool_call>$name\n$arguments</tool_call>",
             Tagged("<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n"),
         ),
+        respellings=(
+            Form(
+                "<tool_call>$name\n$arguments\n</tool_call>",
+                Tagged("<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>"),
+                separator="\n",
+            ),
+        ),
         reasoning=replace(_THINK, before="\n"),
         stop_tokens=_GLM_STOPS,
     ),
@@ -236,6 +260,7 @@ _TAGGED = (
 # D. Call literals
 
 _PYTHONIC = Form("$name($arguments)", Keywords(), open="[", separator=", ", close="]")
+_LFM2_QUOTES = tuple(replace(quote, multiline=True) for quote in reversed(PYTHON.quotes))
 
 _CALL_LITERALS = (
     Dialect(
@@ -249,7 +274,7 @@ _CALL_LITERALS = (
         "lfm2",
         replace(
             _PYTHONIC,
-            syntax=Keywords(replace(PYTHON, quotes=PYTHON.quotes[::-1]), containers=JSON),
+            syntax=Keywords(replace(PYTHON, quotes=_LFM2_QUOTES), containers=JSON),
             open="<|tool_call_start|>[",
             close="]<|tool_call_end|>",
         ),
@@ -281,14 +306,14 @@ _CALL_LITERALS = (
                 bare_keys=True,
             ),
         ),
-        reasoning=Markers("<|channel>thought", "<channel|>"),
+        reasoning=Markers("<|channel>thought", "<channel|>", repeats=True),
         stop_tokens=("<|tool_response>", "<turn|>"),
     ),
     Dialect(
         "olmo3",
         Form(
             "$name($arguments)",
-            Keywords(Literals(words=(JSON_WORDS, PYTHON_WORDS))),
+            Keywords(Literals((Quote(), Quote("'", "python")), (JSON_WORDS, PYTHON_WORDS))),
             open="<function_calls>",
             separator="\n",
             close="</function_calls>",
@@ -301,17 +326,17 @@ _CALL_LITERALS = (
 # E. Channel headers
 
 _NEXT_MESSAGE = "<|start|>assistant"
+_CHANNEL = "<|channel|>${commentary,analysis}"
+_BODY = "${ json, <|constrain|>json,<|constrain|>json,}<|message|>$arguments"
 
 _CHANNELS = (
     Dialect(
         "gpt_oss",
-        Form(" to=functions.$name<|channel|>commentary json<|message|>$arguments", unmarked=True),
-        variants=tuple(
-            Form(f"<|channel|>commentary to=functions.$name{kind}<|message|>$arguments", unmarked=True)
-            for kind in (" <|constrain|>json", "<|constrain|>json", " json")
-        ),
+        Form(f" to=functions.$name{_CHANNEL}{_BODY}", unmarked=True),
+        variants=(Form(f"{_CHANNEL} to=functions.$name{_BODY}", unmarked=True),),
         reasoning=Markers("<|channel|>analysis<|message|>", "<|end|>", after=_NEXT_MESSAGE),
         answer=Markers("<|channel|>final<|message|>"),
+        other_answers=(Markers("<|channel|>final <|constrain|>json<|message|>"),),
         preamble=Markers("<|channel|>commentary<|message|>", "<|end|>", after=_NEXT_MESSAGE),
         stop_tokens=("<|call|>", "<|return|>"),
         max_calls=1,

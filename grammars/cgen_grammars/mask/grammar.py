@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 
 from cgen_grammars.cache import remembered
 from cgen_grammars.errors import RequestError
@@ -32,7 +33,7 @@ def build_grammar(dialect: Declaration, turn: Turn, detail: Detail = Detail.FULL
         grammar = Grammar(dialect, turn, Rules(detail))
         tools = tuple((name, schema.text) for name, schema in turn.schemas.items())
         choice = turn.choice, turn.named, tuple(grammar.schemas), turn.parallel, turn.builtin_tools
-        settings = *choice, turn.reasoning, turn.must_speak
+        settings = *choice, turn.reasoning, turn.must_speak, turn.continues
         key = ("grammar", dialect, detail.value, tools, turn.answer and turn.answer.key, *settings)
         header = NO_FORCING if grammar.most_forced > _MAX_FORCED else ""
         return remembered(key, lambda: (header + grammar.text(), frozenset(grammar.rules.left_out)))
@@ -53,7 +54,8 @@ class Grammar:
             schema.require_satisfiable()
             self.most_forced = max(self.most_forced, schema.shape.most_forced)
             rules.left_out |= schema.shape.left_out
-        self.is_parallel = turn.parallel and turn.named is None and dialect.max_calls is None
+        self.is_free = turn.choice != "required" and not self.answer
+        self.ends_at_first_call = not turn.parallel or turn.named is not None
         self.ending = f"{literal(dialect.ending)}?" if dialect.ending else ""
 
     def _is_builtin(self, name: str) -> bool:
@@ -62,7 +64,7 @@ class Grammar:
     @functools.cached_property
     def arguments(self) -> dict[Form, dict[str, str]]:
         """For each form that can be generated, the rule for the arguments of each tool that it can spell."""
-        forms = [form for form in self.dialect.forms if not form.read_only]
+        forms = [form for form in self.dialect.forms if not form.read_only and (self.is_free or not form.slip)]
         result: dict[Form, dict[str, str]] = {form: {} for form in forms}
         by_syntax = {form.syntax: [result[other] for other in forms if other.syntax == form.syntax] for form in forms}
         builtin = {id(result[form]) for form in forms if form.builtin}
@@ -85,20 +87,30 @@ class Grammar:
     @compiling("tools")
     def text(self) -> str:
         markers, rules = self.dialect.reasoning, self.rules
-        is_free = self.turn.choice != "required" and not self.answer
-        body = rules.rule(self._free_body() if is_free else self._fixed_body())
+        body = rules.rule(self._free_body() if self.is_free else self._fixed_body())
         if not markers:
             return rules.text(body)
         # Free text takes up the whitespace after reasoning. Elsewhere it is fixed, and so forced.
-        takes_space = is_free and not self._has_marked_answers
+        takes_space = self.is_free and not self._has_marked_answers
         after = "" if takes_space and not markers.after.strip() else literal(markers.after)
         if self.turn.reasoning == "off":
             return rules.text(body)
         reasoning = f"{rules.lazy_lexeme(f'{ANYTHING} {literal(markers.close)}')} {after} {body}"
+        reasoning = either([reasoning, *self._reasoning_to_the_end(markers)])
         if self.turn.reasoning == "open":
             return rules.text(reasoning)
         opener = rules.lexeme(f"{_SHORT_SPACE if takes_space else literal(markers.before)} {literal(markers.open)}")
         return rules.text(f"{opener} {reasoning} | {body}")
+
+    def _reasoning_to_the_end(self, markers: Markers) -> list[str]:
+        """Reasoning may stop unclosed after what looks like a call. It may only mention one, so it is not masked."""
+        forms = [form for form in self.arguments if not form.unmarked]
+        if not forms or not self.is_free:
+            return []
+        starts = either(literal(form.trigger) for form in forms)
+        ends = either(terminal(words("}" + form.tail + form.close)[-1]) for form in forms)
+        unclosed = f"~({ANYTHING} {literal(markers.close)} {ANYTHING})"
+        return [self.rules.lexeme(f"({ANYTHING} {starts} {ANYTHING} {ends} {_SHORT_SPACE}) & {unclosed}")]
 
     @property
     def _has_marked_answers(self) -> bool:
@@ -108,29 +120,33 @@ class Grammar:
         """Calls or a JSON answer, with no text around them."""
         options = self._blocks()
         if self.answer and self.turn.choice != "required":
-            markers = self.dialect.answer if self._has_marked_answers else None
             with compiling(self.answer.owner):
                 value = JSON.value_rule(self.rules, self.answer.shape)
                 self.rules.build_deferred()
-            options.append(f"{literal(markers.open)} {value} {literal(markers.close)}" if markers else value)
+            marked = [f"{literal(markers.open)} {value} {literal(markers.close)}" for markers in self.dialect.answers]
+            options += marked if self._has_marked_answers else [value]
         return f"{either(options)} {self.ending}"
 
     def _free_body(self) -> str:
         dialect, rules = self.dialect, self.rules
         if dialect.answer and self._has_marked_answers:
-            options = [*self._blocks(), self._marked_text(dialect.answer)]
+            if self.turn.continues:
+                return f"{self._marked_text(replace(dialect.answer, open=''))} {self.ending}"
+            options = [*self._blocks(), *map(self._marked_text, dialect.answers)]
             if dialect.preamble and self.arguments:
                 options.append(f"{self._marked_text(dialect.preamble)} {either(self._blocks())}")
             return f"{either(options)} {self.ending}"
 
         live = dict.fromkeys(form.trigger for form in self.arguments if not form.unmarked)
         live |= {code.marker: None} if (code := dialect.bare_code) and self._bare_code() else {}
-        text = self._text([trigger for trigger in dialect.triggers if trigger not in live], self._reserved_starts())
+        reserved_starts = [] if self.turn.continues else self._reserved_starts()
+        text = self._text([trigger for trigger in dialect.triggers if trigger not in live], reserved_starts)
         options = [rules.lexeme(text)]
         for trigger in live:
             lead = rules.lazy_lexeme(f"{text} {literal(trigger)}")
             options.append(f"{lead} {either(self._after_trigger(trigger))} {self.ending}")
-        options += [self._unmarked_block(form, _SHORT_SPACE) for form in self.arguments if form.unmarked]
+        if not self.turn.continues:
+            options += [self._unmarked_block(form, _SHORT_SPACE) for form in self.arguments if form.unmarked]
         return " | ".join(options)
 
     def _text(self, forbidden: list[str], reserved_starts: list[str]) -> str:
@@ -160,7 +176,9 @@ class Grammar:
                 name = "|".join(
                     [NAME_CHARACTER.replace("/", r"\x2f") + "+", *(escape(form.spell(n)) for n in odd_names)]
                 )
-                parts = [f"/{name}/" if word[0] == "$" and word[1:] else literal(word) for word in words(start)]
+                parts = [
+                    f"/{name}/" if word[0] == "$" and word[1:].isalpha() else terminal(word) for word in words(start)
+                ]
                 starts.append(f" {_SPACE} ".join(parts))
         return starts
 
@@ -169,7 +187,7 @@ class Grammar:
         options = [self._unmarked_block(form) for form in self.arguments if form.unmarked]
         leads = {
             form.trigger: (form.open + form.call).partition(form.trigger)[0]
-            for form in self.arguments
+            for form in reversed(self.arguments)  # the first form's lead is the one that stays
             if not form.unmarked
         }
         return options + [
@@ -207,22 +225,30 @@ class Grammar:
                 head = " ".join(self.rules.lexeme(terminal(piece, form.spell(name))) for piece in pieces)
             else:  # one lexeme, which outlasts any free text that begins the same way
                 head = self.rules.lexeme(f"{lead} {terminal(form.open + form.head, form.spell(name))}")
-            calls.append(f"{head} {arguments}")
+            calls.append(f"{head} {arguments} {self._tail(form, name)}")
         return f"{self.rules.rule(' | '.join(calls))} {self._rest(form)}"
 
     def _named_call(self, form: Form) -> str:
-        """A call from its name to the end of its arguments."""
-        after_name = "$name" + form.head.partition("$name")[2]
+        """A call from its name, or else from its arguments, to its end."""
+        from_name = "".join(form.head.partition("$name")[1:])
         calls = (
-            f"{self.rules.lexeme(terminal(after_name, form.spell(name)))} {arguments}"
+            f"{self.rules.lexeme(terminal(from_name, form.spell(name)))} {arguments} {self._tail(form, name)}"
             for name, arguments in self.arguments[form].items()
         )
         return self.rules.rule(" | ".join(calls))
 
+    def _tail(self, form: Form, name: str) -> str:
+        """Its leading space is a lexeme of its own, since another spelling may have that space between arguments."""
+        tail = form.tail.lstrip()
+        return f"{literal(form.tail.removesuffix(tail))} {self.rules.lexeme(terminal(tail, form.spell(name)))}"
+
     def _rest(self, form: Form) -> str:
-        """All that follows the arguments of a block's first call."""
-        tail = self.rules.lexeme(terminal(form.tail))
-        if not self.is_parallel:
-            return f"{tail} {literal(form.close)}"
+        """All that follows a block's first call. The model may stop before the space at its end, or after it."""
+        close = form.close.rstrip()
+        if self.ends_at_first_call:
+            return literal(close)
+        end = literal(close) + (f" {literal(form.close.removeprefix(close))}?" if close != form.close else "")
+        if self.dialect.max_calls:
+            return end
         start = self.rules.lexeme(terminal(form.separator + form.head.partition("$name")[0]))
-        return f"{tail} ({start} {self._named_call(form)} {tail})* {literal(form.close)}"
+        return f"({start} {self._named_call(form)})* {end}"

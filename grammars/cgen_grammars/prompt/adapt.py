@@ -26,10 +26,13 @@ class Needs:
     one_call_a_turn: bool = False
     text_results: bool = False
     answer_after_results: bool = False
+    question: Literal["optional", "somewhere", "first"] = "optional"  # a message of the user
     reasoning_or_content: bool = False  # beside calls
 
 
 def template_messages(messages: list[Message], needs: Needs) -> list[dict[str, Any]]:
+    if needs.question != "optional":
+        messages = _with_question(messages, is_first=needs.question == "first")
     if needs.one_system_message or needs.no_system_role:
         messages = _gather_system_messages(messages, as_user=needs.no_system_role)
     if needs.alternating_roles:
@@ -67,17 +70,39 @@ def with_speakers(messages: list[Message], named_roles: Collection[str]) -> list
     ]
 
 
+def orphans_as_text(messages: list[Message]) -> Iterator[Message]:
+    """A result that follows no call of its own becomes the user's text. Templates drop it, misname it or fail."""
+    call_ids: set[str] = set()
+    for message in messages:
+        if message.role != "tool":
+            call_ids = {call.id for call in message.calls}
+        elif message.call_id not in call_ids:
+            message, call_ids = Message("user", _told(message)), set()
+        yield message
+
+
 def calls_as_text(messages: list[Message], write_turn: Callable[[Message], str]) -> list[Message]:
     """A conversation of plain turns: calls become the assistant's text, and results the user's."""
     plain: list[Message] = []
     for are_results, run in itertools.groupby(messages, key=lambda message: message.role == "tool"):
         if are_results:
-            results = (wording.RESULT.format(name=result.name, content=result.content) for result in run)
-            text = wording.RESULTS_MESSAGE.format(results=wording.RESULT_SEPARATOR.join(results))
+            text = wording.RESULTS_MESSAGE.format(results=wording.RESULT_SEPARATOR.join(map(_told, run)))
             plain.append(Message("user", text))
         else:
             plain += [replace(turn, content=write_turn(turn), calls=()) if turn.calls else turn for turn in run]
     return plain
+
+
+def _told(result: Message) -> str:
+    return wording.RESULT.format(name=result.name or wording.UNNAMED_TOOL, content=result.content)
+
+
+def _with_question(messages: list[Message], *, is_first: bool) -> list[Message]:
+    opening = list(itertools.takewhile(lambda message: message.role == "system", messages))
+    rest = messages[len(opening) :]
+    if any(message.role == "user" for message in (rest[:1] if is_first else rest)):
+        return messages
+    return [*opening, Message("user", wording.NO_QUESTION), *rest]
 
 
 def _split_call_turns(messages: list[Message]) -> Iterator[Message]:

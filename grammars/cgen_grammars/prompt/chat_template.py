@@ -72,6 +72,14 @@ _CALL_TRIALS: list[_Trial] = [
     ([_QUESTION, _CALLING, _RESULT, _FOLLOW_UP], ["probe-result"], [{"answer_after_results": True}]),
     ([_QUESTION, replace(_CALLING, content="Wait.", reasoning="Hm."), _RESULT], [], [{"reasoning_or_content": True}]),
 ]
+_QUESTION_TRIALS: list[_Trial] = [
+    (
+        [_SYSTEM, *rest],
+        ["probe-system", "probe-description", *(m.content or "probe-value" for m in rest)],
+        [{"question": "somewhere"}, {"question": "first"}],
+    )
+    for rest in ([], [_ANSWER, _FOLLOW_UP], [_CALLING, _RESULT], [_CALLING, _RESULT, _ANSWER, _FOLLOW_UP])
+]
 
 # Whole markers, or else single characters: two turns part ways at a marker, never inside one.
 _UNITS = re.compile(r"<[^<>\s]*>|\[[A-Z_/]+\]|.", re.DOTALL)
@@ -87,6 +95,9 @@ class ChatTemplate:
         self.needs = Needs()
         for trial in _PLAIN_TRIALS + _CALL_TRIALS:
             self.needs = self._needs_for(*trial)
+        whole = self._probe([_SYSTEM, _QUESTION, _CALLING, _RESULT, _ANSWER, _FOLLOW_UP], tools=[PROBE_TOOL])
+        for messages, expected, changes in _QUESTION_TRIALS:  # without a question, all that it shows with one
+            self.needs = self._needs_for(messages, [mark for mark in expected if mark in whole], changes)
         prompt = self._probe([_QUESTION], add_generation_prompt=True, tools=[PROBE_TOOL])
         self.tool_prompt = prompt if "probe-description" in prompt else None
         self.named_roles = frozenset(filter(self._shows_name, ("system", "user", "assistant")))
@@ -124,7 +135,7 @@ class ChatTemplate:
         return speaker.name in self._probe(messages)
 
     def _needs_for(self, messages: list[Message], expected: list[str], changes: list[dict[str, Any]]) -> Needs:
-        has_calls = any(message.calls for message in messages)
+        has_calls = "probe-description" in expected or any(message.calls for message in messages)
         for change in ({}, *changes):
             needs = replace(self.needs, **change)
             text = self._probe(messages, needs, tools=[PROBE_TOOL] if has_calls else None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from cgen_grammars.errors import ContextLengthError, RequestError
 from cgen_grammars.json_input import given_fields, given_text, json_text, plain_copy
 from cgen_grammars.mask.vocabulary import backend_of
 from cgen_grammars.prompt import llama_tools, wording
-from cgen_grammars.prompt.adapt import calls_as_text, with_instructions, with_last_words, with_speakers
+from cgen_grammars.prompt.adapt import calls_as_text, orphans_as_text, with_instructions, with_last_words, with_speakers
 from cgen_grammars.prompt.chat_template import ChatTemplate
 from cgen_grammars.prompt.control_tokens import Encoder
 from cgen_grammars.prompt.detect import Detection, detect_in, own_dialect, select_template
@@ -25,6 +26,7 @@ from cgen_grammars.tools.tool import Tool
 from cgen_grammars.turn import ReasoningState, Turn
 
 _RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
+_CUT = str(10**24 + secrets.randbelow(10**24))  # stands where a continued message ends
 _SETTINGS = ("reasoning_effort", "builtin_tools", "date_string")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 
@@ -52,6 +54,7 @@ class Prompt:
     question: str = ""  # the last message of the user
     reads_effort: bool = False  # whether the template tells the model of `reasoning_effort`
     pieces: Pieces = field(default=Pieces(), repr=False)
+    continues: bool = False  # it ends inside the last message
 
 
 class Prompter:
@@ -89,6 +92,7 @@ class Prompter:
         answer_description: str = "",
         reasoning_effort: str | None = None,
         template_kwargs: dict[str, Any] | None = None,
+        continue_final_message: bool = False,
         max_length: int | None = None,
         max_tokens: int | None = None,
         owner: Hashable = None,
@@ -101,6 +105,9 @@ class Prompter:
         tool_choice, _ = Turn.read_choice(tool_choice)
         conversation = with_speakers(prepare_messages(messages, max_length), self._template.named_roles)
         question = next((message.content for message in reversed(conversation) if message.role == "user"), "")
+        conversation = list(orphans_as_text(conversation))
+        if continue_final_message:
+            _check_continuation(conversation[-1], is_text=answer_schema is None and tool_choice != "required")
         variables = given_fields({} if template_kwargs is None else template_kwargs, "chat_template_kwargs")
         if "custom_tools" in variables:
             tools = llama_tools.with_custom_tools(tools, variables.pop("custom_tools"))
@@ -129,7 +136,13 @@ class Prompter:
 
             def written(messages: list[Message]) -> str:
                 messages = with_last_words(messages, instructions) if instructions else messages
-                return self._text(messages, shown, tool_choice, hidden)
+                if not continue_final_message:
+                    return self._text(messages, shown, tool_choice, hidden | {"add_generation_prompt": True})
+                messages = [*messages[:-1], replace(messages[-1], content=messages[-1].content + _CUT)]
+                text = self._text(messages, shown, tool_choice, hidden | {"add_generation_prompt": False})
+                if _CUT not in text:
+                    raise RequestError("continue_final_message: the chat template does not write the last message")
+                return text.partition(_CUT)[0]
 
             text = written(conversation)
         except RequestError as error:  # a template may quote what it was given
@@ -140,6 +153,8 @@ class Prompter:
         if max_tokens and self._encoder.is_surely_longer(text, max_tokens, owner):
             raise ContextLengthError(f"messages: the prompt has more tokens than the context's {max_tokens:,}")
         settled, reasoning = self._reasoning.settle(text, switched_off=variables.get("enable_thinking") is False)
+        if continue_final_message:
+            settled, reasoning = text, "off"
         token_ids, ends = self._encoder.encode(settled, owner)
         if not len(token_ids):
             raise RequestError("messages: the chat template renders nothing for them")
@@ -155,7 +170,18 @@ class Prompter:
             pieces = pieces._replace(num_public=0)  # a template may print documents among the tools
         ids, reads_effort = token_ids.tolist(), "reasoning_effort" in self._template.source
         spelled = Spelled.of(reveal(settled), ids)
-        return Prompt(spelled, ids, dialect, tools, builtin_tools, reasoning, question, reads_effort, pieces)
+        return Prompt(
+            spelled,
+            ids,
+            dialect,
+            tools,
+            builtin_tools,
+            reasoning,
+            question,
+            reads_effort,
+            pieces,
+            continue_final_message,
+        )
 
     def _shown(self, tool: Tool) -> dict[str, Any]:
         """A tool as templates expect it."""
@@ -177,7 +203,6 @@ class Prompter:
     def _text(
         self, conversation: list[Message], tools: list[dict[str, Any]], tool_choice: str, variables: dict[str, Any]
     ) -> str:
-        variables = variables | {"add_generation_prompt": True}
         if not tools:
             uses_tools = any(message.calls or message.role == "tool" for message in conversation)
             return (self._template if uses_tools else self._chat_template).render(conversation, variables)
@@ -206,6 +231,15 @@ class Prompter:
             calls=tuple(PastCall(hide(call.name), hide(call.arguments), hide(call.id)) for call in message.calls),
             name=hide(message.name),
             call_id=hide(message.call_id),
+        )
+
+
+def _check_continuation(last: Message, *, is_text: bool) -> None:
+    if last.role != "assistant" or last.calls:
+        raise RequestError("continue_final_message: the last message must be the assistant's, and hold no calls")
+    if not is_text:
+        raise RequestError(
+            "continue_final_message: goes on with free text, so not with a response_format or a required call"
         )
 
 

@@ -2,14 +2,15 @@
 
 import functools
 import re
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 from cgen_grammars.errors import RequestError
 from cgen_grammars.syntax import JSON, Literals, Syntax
 from cgen_grammars.syntax.strings import fragment
 
 NAME_CHARACTER = "[A-Za-z0-9_.:/-]"
-_MARKER = re.compile(r"<[^<>\s$]+>|\[[A-Z_]+\]|[^\s$]+")
+_MARKER = re.compile(r"<[^<>\s$]+>|\[[A-Z_]+\]|<[^<>\n$]+(?=\$)|[^\s$]+")
+_TAG = re.compile(r"\s*<[^<>$]{4}")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Markers:
     before: str = ""
     after: str = ""
     optional: bool = False  # an answer may go without them
+    repeats: bool = False  # reasoning may begin again after text
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,13 @@ class Form:
     may_be_empty: bool = False  # a block with no call means "no call"
     builtin: bool = False  # only for the tools in `Turn.builtin_tools`
     read_only: bool = False  # parsed, but never generated
+    slip: bool = False  # a known mistake: followed where the model begins it, but not offered where a call must come
 
     def __post_init__(self) -> None:
-        if self.call.count("$name") != 1 or self.call.count("$arguments") != 1:
-            raise RequestError(f"dialect: the call {self.call!r} must hold $name and $arguments, once each")
-        if "$name" not in self.head and not self.read_only:
-            raise RequestError(f"dialect: $name must come before $arguments in {self.call!r}, unless it is read_only")
+        if "$name" not in self.call or self.call.count("$arguments") != 1:
+            raise RequestError(f"dialect: the call {self.call!r} must hold $name, and $arguments once")
+        if "$name" not in self.head and not self.read_only and not isinstance(self.syntax, Literals):
+            raise RequestError(f"dialect: $name must come before $arguments in {self.call!r}, to tell their types")
         if not (self.open + self.call).partition("$")[0].strip():
             raise RequestError(f"dialect: the call {self.call!r} needs text before it, to tell it from an answer")
 
@@ -64,6 +67,14 @@ class Form:
         marker = _MARKER.search(self.open if self.open.strip() else self.call)
         assert marker
         return marker[0]
+
+    def without_opener(self) -> tuple["Form", ...]:
+        """The slip of beginning at the second marker, if there is one before the name."""
+        before, trigger, rest = (self.open + self.call).partition(self.trigger)
+        if self.unmarked or len(self.open) > len(before + trigger + rest) - len(rest.lstrip()) or not _TAG.match(rest):
+            return ()
+        skipped = self.call.removesuffix(rest.lstrip())
+        return (replace(self, call=rest.lstrip(), open="", separator=self.separator + skipped, slip=True),)
 
     def spell(self, name: str) -> str:
         """A tool's name as it stands in a call."""

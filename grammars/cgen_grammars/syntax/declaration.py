@@ -18,8 +18,10 @@ class Declaration:
     form: Form
     _: KW_ONLY
     variants: tuple[Form, ...] = ()  # other spellings; `render` writes `form`
+    respellings: tuple[Form, ...] = ()  # variants of other models; one whose template shows its own is held to that
     reasoning: Markers | None = None
     answer: Markers | None = None  # around a text answer
+    other_answers: tuple[Markers, ...] = ()  # other spellings of `answer`
     preamble: Markers | None = None  # around text before calls, where answers have markers
     ending: str = ""  # may follow the answer or the calls
     bare_code: BareCode | None = None
@@ -28,8 +30,8 @@ class Declaration:
     aliases: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("variants", "stop_tokens", "aliases"):
-            if isinstance(getattr(self, name), str | Form):
+        for name in ("variants", "respellings", "other_answers", "stop_tokens", "aliases"):
+            if isinstance(getattr(self, name), str | Form | Markers):
                 raise RequestError(f"dialect {self.name!r}: {name} must be a tuple")
             object.__setattr__(self, name, tuple(getattr(self, name)))
         if not all(isinstance(form, Form) for form in self.forms) or self.form.read_only:
@@ -47,7 +49,11 @@ class Declaration:
 
     @property
     def forms(self) -> tuple[Form, ...]:
-        return (self.form, *self.variants)
+        return (self.form, *self.variants, *self.respellings)
+
+    @property
+    def answers(self) -> tuple[Markers, ...]:
+        return (self.answer, *self.other_answers) if self.answer else ()
 
     @functools.cached_property
     def texts(self) -> tuple[str, ...]:
@@ -62,7 +68,7 @@ class Declaration:
     @functools.cached_property
     def closers(self) -> tuple[str, ...]:
         """The markers that end text and are no part of it."""
-        closers = [markers.close for markers in (self.answer, self.preamble) if markers]
+        closers = [markers.close for markers in (*self.answers, self.preamble) if markers]
         return tuple(filter(None, [*closers, self.ending.strip()]))
 
 

@@ -89,6 +89,7 @@ class Quote:
 
     mark: str = '"'
     escapes: Literal["json", "python"] | None = "json"
+    multiline: bool = False  # a Python string may also hold line breaks as they are
 
     def can_write(self, text: str) -> bool:
         return self.escapes is not None or fits_before(text, self.mark)
@@ -110,12 +111,13 @@ class Quote:
     def _reserved(self) -> str:
         """The characters that cannot stand for themselves."""
         controls = "".join(map(chr, range(32)))
-        return self.mark + "\\" + (controls if self.escapes == "json" else controls.replace("\t", ""))
+        free = "" if self.escapes == "json" else "\t\n" if self.multiline else "\t"
+        return self.mark + "\\" + "".join(control for control in controls if control not in free)
 
     def _spell(self, ranges: Ranges) -> str:
         spend(40 + 2 * len(ranges))
         plain = subtract(ranges, ranges_of(self._reserved))
-        special = [c for c in {*self._reserved, "\t"} if any(low <= ord(c) <= high for low, high in ranges)]
+        special = [c for c in {*self._reserved, "\t", "\n"} if any(low <= ord(c) <= high for low, high in ranges)]
         options = [character_class(plain), *sorted(escape(self._escaped(c)) for c in special)]
         return f"(?:{'|'.join(options)})"
 

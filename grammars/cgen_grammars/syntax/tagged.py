@@ -40,7 +40,6 @@ class _Tag:
         self.before, self.between, self.after = parts.groups()
         self.terminator = self.after.rstrip()
         self.padding = self.between[len(self.between.rstrip()) :]
-        self.key_spelling = spelling_without(self.between[0] + "\n")
         key = f"(?P<key>[^{regex.escape(self.between[0])}\\n]{{0,{MAX_KEY_LENGTH}}})"
         between = loose_pattern(self.between).removeprefix(GAP)
         before = loose_pattern(self.before) + regex.escape(self.before[len(self.before.rstrip()) :])
@@ -107,7 +106,7 @@ class Tagged:
         others = []
         for text, value in shape.others:
             for tag, rule in self._values(rules, value.options):
-                spell = tag.key_spelling
+                spell = spelling_without(tag.between[0] + "\n")
                 key = text_expression(rules, text, spell, spell(EVERY_CHARACTER), shape.properties)
                 others.append(f"{rules.lexeme(f'{literal(tag.before)} {key} {literal(tag.between)}')} {rule}")
         return rules.members(shape, declared, others, "") if shape.required <= declared.keys() else None

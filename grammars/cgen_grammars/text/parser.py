@@ -3,7 +3,7 @@
 import codecs
 import re
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import regex
@@ -12,7 +12,7 @@ from cgen_grammars.cache import cached
 from cgen_grammars.mask.vocabulary import Vocabulary
 from cgen_grammars.schema.budget import compiling
 from cgen_grammars.schema.pattern import compile_pattern
-from cgen_grammars.syntax.call_form import NAME_CHARACTER, Form
+from cgen_grammars.syntax.call_form import NAME_CHARACTER, Form, Markers
 from cgen_grammars.syntax.cursor import GAP, Cursor, MalformedError, Reading, Submit, any_of
 from cgen_grammars.syntax.declaration import Declaration
 from cgen_grammars.syntax.slots import loose_pattern
@@ -22,6 +22,7 @@ from cgen_grammars.turn import Turn
 
 _PLAIN_NAME = f"{NAME_CHARACTER}{{1,256}}"
 _IS_PLAIN = re.compile(_PLAIN_NAME).fullmatch
+_MAX_MENTIONS = 16  # of calls in reasoning, before the one that ends the turn
 _STRING_STOPS = regex.compile(r'(?s)\\.|"')
 
 
@@ -53,14 +54,15 @@ def _compile(form: Form, odd_names: tuple[str, ...]) -> _Patterns:
 class _Trimmed:
     """Emits text less the whitespace at its two ends."""
 
-    def __init__(self, kind: Literal["text", "reasoning"], events: list[Event]) -> None:
+    def __init__(self, kind: Literal["text", "reasoning"], events: list[Event], has_begun: bool = False) -> None:
         self.kind = kind
+        self.has_begun = has_begun  # in the prompt, so its first space counts
         self.events = events
         self.pieces: list[str] = []
         self.spaces: list[str] = []
 
     def emit(self, text: str) -> None:
-        if not self.pieces:
+        if not self.pieces and not self.has_begun:
             text = text.lstrip()
         body = text.rstrip()
         if body:
@@ -96,12 +98,14 @@ class Parser:
         self._answer_schema = turn.answer
         self._odd_names = tuple(sorted((n for n in self._schemas if not _IS_PLAIN(n)), key=len, reverse=True))
         self._forms = [] if turn.choice == "none" else [_compile(form, self._odd_names) for form in dialect.forms]
+        self._triggers = dialect.triggers if self._forms else ()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._cursor = Cursor(submit=submit)
         self._events: list[Event] = []
-        self._content = _Trimmed("text", self._events)
+        self._content = _Trimmed("text", self._events, turn.continues)
         self._reasoning = _Trimmed("reasoning", self._events)
         self._prose = self._content  # where text outside calls goes
+        self._held: list[str] = []  # reasoning from its first call on, which may turn out to end the turn
         self._is_calling = False
         self._has_calls = False
         self._is_cut_short = False
@@ -149,6 +153,7 @@ class Parser:
     def _drop_the_rest(self) -> None:
         self._reader.close()
         self._is_cut_short = False
+        self._release_reasoning()
         unread = self._cursor.unread
         if len(unread) == 1 and self._prose.pieces and not self._is_calling and not self._has_calls:
             self._prose.emit(unread)  # one character after text is likelier text than the start of a marker
@@ -164,12 +169,21 @@ class Parser:
 
     def _read_turn(self) -> Reading[None]:
         dialect, cursor = self._dialect, self._cursor
-        yield from self._read_reasoning()
-        triggers = dialect.triggers if self._forms else ()
-        stops = any_of(*triggers, *dialect.closers, *(['"'] if self._answer_schema else []))
-        yield from self._start_message()
+        reasoning = dialect.reasoning
+        if not self._turn.continues:
+            if reasoning and ((yield from self._skip(reasoning.open)) or self._turn.reasoning == "open"):
+                yield from self._read_reasoning(reasoning)
+            elif reasoning:
+                yield from self._skip(reasoning.after)
+            yield from self._start_message()
+        openers = [reasoning.open] if reasoning and reasoning.repeats else []
+        stops = any_of(*self._triggers, *dialect.closers, *openers, *(['"'] if self._answer_schema else []))
         while stop := (yield from cursor.scan(stops, self._content.emit)):
-            if stop in triggers:
+            if reasoning and stop in openers:
+                cursor.position += len(stop)
+                yield from self._read_reasoning(reasoning)
+                self._content.emit("\n")
+            elif stop in self._triggers:
                 yield from self._read_marked_block(stop)
             elif stop == '"':
                 yield from self._pass_string()
@@ -188,21 +202,53 @@ class Parser:
         yield from self._cursor.skip_space()
         return (yield from self._cursor.take(marker.strip()))
 
-    def _read_reasoning(self) -> Reading[None]:
-        if not (markers := self._dialect.reasoning):
-            return
-        if (yield from self._skip(markers.open)) or self._turn.reasoning == "open":
-            self._prose = self._reasoning
-            if (yield from self._cursor.scan(any_of(markers.close), self._reasoning.emit)):
-                self._cursor.position += len(markers.close)
-            self._prose = self._content
+    def _read_reasoning(self, markers: Markers) -> Reading[None]:
+        """From after its opener. Valid calls that nothing follows are the turn's calls, and others only reasoning."""
+        cursor, held, starts = self._cursor, self._held, []
+        self._prose = self._reasoning
+        stops = any_of(markers.close, *self._triggers)
+        while (stop := (yield from cursor.scan(stops, self._reason))) and stop != markers.close:
+            if held or (yield from self._find(self._marked_by(stop), "first")):
+                starts.append(len(held))
+                held.append("")
+            self._reason(stop)
+            cursor.position += len(stop)
+        cursor.position += len(stop or "")
+        self._prose = self._content
         yield from self._skip(markers.after)
+        calls: list[Event] = []
+        if held and not (yield from cursor.skip_space()):
+            start, calls = yield from cursor.wait_for(lambda: self._last_calls(starts[:_MAX_MENTIONS]))
+            del held[start:]
+        self._release_reasoning()
+        self._events += calls
+        self._has_calls |= bool(calls)
+
+    def _reason(self, text: str) -> None:
+        (self._held.append if self._held else self._reasoning.emit)(text)
+
+    def _release_reasoning(self) -> None:
+        self._reasoning.emit("".join(self._held))
+        self._held.clear()
+
+    def _last_calls(self, starts: list[int]) -> tuple[int, list[Event]]:
+        """The first of `starts` from which the held text is only calls that the turn allows, and their events."""
+        turn = Turn(self._turn.callable_tools)
+        takes_one = self._turn.named or not self._turn.parallel or self._dialect.max_calls
+        for start in starts:
+            parser = Parser(replace(self._dialect, reasoning=None), turn, validate=self._validate)
+            parser._num_calls = self._num_calls
+            events = parser.feed("".join(self._held[start:])) + parser.finish()
+            is_clean = not any(event.kind in ("text", "call_error") for event in events)
+            if is_clean and not (takes_one and parser._num_calls > 1):
+                return start, events
+        return len(self._held), []
 
     def _start_message(self) -> Reading[None]:
         yield from self._cursor.skip_space()
         if self._schemas and (yield from self._read_block([p for p in self._forms if p.form.unmarked])):
             return
-        for markers in (self._dialect.answer, self._dialect.preamble):
+        for markers in (*self._dialect.answers, self._dialect.preamble):
             if markers and (yield from self._cursor.take(markers.open)):
                 return
 
@@ -220,9 +266,12 @@ class Parser:
 
     # Calls
 
+    def _marked_by(self, trigger: str) -> list[_Patterns]:
+        return [patterns for patterns in self._forms if patterns.form.trigger == trigger]
+
     def _read_marked_block(self, trigger: str) -> Reading[None]:
         self._is_calling = True
-        if (yield from self._read_block([p for p in self._forms if p.form.trigger == trigger])):
+        if (yield from self._read_block(self._marked_by(trigger))):
             return
         self._begin_call()
         self._cursor.position += len(trigger)
@@ -250,7 +299,7 @@ class Parser:
         cursor = self._cursor
         found = yield from self._find(candidates, "first")
         if not found:
-            closed = [p for p in candidates if p.form.open and p.form.close and not p.form.unmarked]
+            closed = [p for p in candidates if p.form.open.strip() and p.form.close.strip() and not p.form.unmarked]
             if found := (yield from self._find(closed, "empty")):
                 cursor.position = found[1].end()
                 self._is_calling = False
@@ -262,7 +311,7 @@ class Parser:
         is_valid: bool | None = True
         while found:
             is_valid = yield from self._read_call(*found, relatives)
-            if is_valid is None or not (block.form.open or block.form.close):
+            if is_valid is None or not (block.form.open + block.form.separator + block.form.close).strip():
                 return True
             found = yield from self._find(relatives, "later")
         if match := (yield from cursor.match(block.close)):
@@ -289,7 +338,8 @@ class Parser:
             return None
         cursor.position = found[1].end()
         self._name_call(self._tool_name(form, found[1]))
-        return (yield from self._end_call(None))
+        names = {name for match in (head, found[1]) for name in match.capturesdict().get("name", ())}
+        return (yield from self._end_call(f"malformed call: two names, {sorted(names)}" if len(names) > 1 else None))
 
     def _tool_name(self, form: Form, match: Any) -> str | None:
         spelled = match.groupdict().get("name")
@@ -301,7 +351,7 @@ class Parser:
         self._cursor.record()
 
     def _name_call(self, name: str | None) -> None:
-        if name is not None:
+        if name is not None and self._name is None:
             self._name = name
             if name in self._schemas:
                 self._events.append(Event("call_start", name, self._num_calls))

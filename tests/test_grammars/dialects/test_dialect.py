@@ -37,6 +37,18 @@ def test_vector(vector):
         assert without_ids("", dialect.render(vector["calls"], vector["tools"])) in without_ids("", text)
 
 
+@pytest.mark.parametrize("variant", cases("variants"), ids=lambda variant: variant["id"])
+def test_what_models_really_write(variant):
+    dialect, text, tools = catalog.find(variant["dialect"]), variant["text"], variant["tools"]
+    parsed = dialect.parse(text, tools)
+    assert [calls_of(parsed), parsed.content, parsed.reasoning] == [
+        variant[k] for k in ("calls", "content", "reasoning")
+    ]
+    assert dialect.accepts(text, tools)
+    turn = Turn(prepare_tools(tools))
+    assert read(dialect, turn, text) == read(dialect, turn, [text])
+
+
 @each_dialect
 def test_rendered_calls_are_accepted_and_read_back(dialect):
     rng = random.Random(dialect.name)

@@ -96,6 +96,19 @@ def test_template(name, smollm2_tokenizer):
     assert text.index("brisk") < text.index("spinning") < text.index("humming")
     assert "spinning" in prompter.render(CONVERSATION[:-2], ()).text
 
+    system, _, question, calling, first, second, *_ = CONVERSATION
+    for compacted in (
+        [system, calling, first, second],
+        [question, first, question],
+        [second],
+        [calling, second, question],
+    ):
+        text = prompter.render(compacted, prepare_tools(TOOLS)).text
+        assert "Set the fan speed." in text and ("brisk" in text) == (calling in compacted)
+        assert ("humming" in text, "spinning" in text) == (first in compacted, second in compacted)
+    begun = [question, {"role": "assistant", "content": "One, two,"}]
+    assert prompter.render(begun, (), continue_final_message=True).text.endswith("One, two,")
+
     text = prompter.render(CONVERSATION[:2], prepare_tools(AWKWARD_TOOLS)).text
     assert "ping_hub" in text and "set_mode" in text
 

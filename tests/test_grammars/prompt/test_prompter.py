@@ -159,6 +159,16 @@ def test_the_answer_schema_is_shown_after_all_that_may_be_cached(smollm2, llama,
         assert '{"type": "object"}' not in prompter.render(messages, (), answer_schema={"type": "object"}).text
 
 
+def test_a_final_message_is_continued_as_by_transformers(llama, llama3_tokenizer):
+    messages = [USER, {"role": "assistant", "content": "It is, and"}]
+    prompt = llama.render(messages, TOOLS, continue_final_message=True)
+    expected = llama3_tokenizer.apply_chat_template(messages, [tool()], continue_final_message=True, return_dict=False)
+    assert (prompt.token_ids, prompt.continues, prompt.reasoning) == (expected, True, "off")
+    for given, options in [([USER], {}), ([USER, CALL], {}), (messages, {"tool_choice": "required"})]:
+        with pytest.raises(RequestError, match=r"^continue_final_message: "):
+            llama.render(given, TOOLS, continue_final_message=True, **options)
+
+
 def request_holding(text):
     """A request with `text` in every place that a caller fills."""
     call = calling(("weather", {"city": text, text: [text]})) | {"content": text, "reasoning_content": text}

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from cgen_grammars import Parser, Turn, catalog, prepare_tools
+from cgen_grammars import Constraint, Parser, Turn, Vocabulary, catalog, prepare_tools
 from test_grammars.samples import (
     CALL,
     DIALECTS,
@@ -112,6 +112,30 @@ def test_calls_are_not_read_from_reasoning_or_under_none():
     call = HERMES.render([CALL], [WEATHER])
     assert read(HERMES, TURN, [f"<think>{call}</think>Hi"]) == [["reasoning", call, None], ["text", "Hi", None]]
     assert read(HERMES, Turn(TURN.tools, "none"), [call]) == [["text", call, None]]
+
+
+@pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.parametrize(
+    "dialect", [d for d in DIALECTS if d.reasoning and d.triggers], ids=lambda dialect: dialect.name
+)
+def test_only_valid_calls_that_end_the_turn_leave_its_reasoning(dialect, closed):
+    call, invalid = (dialect.render([CALL | {"arguments": given}], [WEATHER]) for given in (CALL["arguments"], {}))
+    end = dialect.reasoning.close + dialect.reasoning.after if closed else ""
+    parsed = dialect.parse(f"Say {call}, or so.{call}{end}", [WEATHER], reasoning_open=True)
+    assert (calls_of(parsed), parsed.reasoning, parsed.content) == ([CALL], f"Say {call}, or so.", None)
+    assert closed or dialect.accepts(f"Hm.{call}", [WEATHER], reasoning_open=True)
+    for thought in (f"Hm.{invalid}", f"Hm.{call} Or not."):
+        assert read(dialect, Turn(TURN.tools, reasoning="open"), thought + end) == [["reasoning", thought, None]]
+    cut = read(dialect, Turn(TURN.tools, reasoning="open"), [f"Hm.{call}{end}"], truncated=True)
+    assert cut == [["reasoning", f"Hm.{call}", None]]
+
+
+@each_dialect
+def test_a_continued_answer_begins_in_its_middle(dialect):
+    turn = Turn(TURN.tools, reasoning="off", continues=True)
+    text = " four, five" + (dialect.answer.close if dialect.answer else "")
+    assert read(dialect, turn, text) == [["text", " four, five", None]]
+    assert Constraint(Vocabulary.of_bytes(), dialect, turn).accepts(text.encode())
 
 
 @pytest.mark.parametrize(
