@@ -3,8 +3,7 @@
 import argparse
 import contextlib
 import functools
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,15 @@ from tqdm import tqdm
 import cgen
 from bench.data import conversations, workload
 from bench.data.conversations import KINDS, Conversation
-from bench.data.workload import Task
 from bench.harness import command
-from bench.harness.journal import Condition, Journal
-from bench.harness.sides import Cgen, LlamaCpp, Outcome, Prompts, Sampling, Side, warm_up
+from bench.harness.sides import LlamaCpp, Prompts
 from bench.peers import model_card, transformers_generate
-from bench.report import plot, summary, tables, verdicts
+from bench.report import verdicts
+from cgen.bench import BenchError
+from cgen.bench.journal import Condition
+from cgen.bench.run import Lineup, Run
+from cgen.bench.sides import Cgen, Outcome, Sampling, Side, attempt
+from cgen.bench.workload import Task, from_file
 
 ROWS = ("regex", "card", "transformers", "outlines")
 MODES = ("cold", "cached")
@@ -63,117 +65,62 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def choose_tasks(options: argparse.Namespace) -> list[Task]:
     if options.requests:
-        tasks = workload.from_file(options.requests)[options.skip :][: options.count]
+        tasks = from_file(options.requests)[options.skip :][: options.count]
     else:
         tasks = workload.from_bfcl(options.splits, options.seed, options.skip)[: options.count]
         tasks += workload.from_bfcl(["irrelevance"], options.seed, options.skip)[: options.irrelevance]
     if not tasks:
-        raise command.BenchError("no request is left after --skip and --count")
+        raise BenchError("no request is left after --skip and --count")
     return tasks
 
 
-def side_names(options: argparse.Namespace, condition: Condition, index: int, task: Task) -> list[str]:
-    """cgen goes first, so that no other side has prepared its tools or its prompt for it."""
-    names = ["cgen", *(["llama.cpp"] if options.llama_server else []), *(row for row in ROWS if row in options.rows)]
-    counts = dict.fromkeys(["transformers", "outlines"], options.transformers_count) | {
-        "llama.cpp": options.llama_count
-    }
-    has_peers = condition.temperature == options.temperatures[0] and task.needs_call
-    return [name for name in names if name not in counts or (has_peers and index < counts[name])]
+def engine_loader(options: argparse.Namespace) -> Callable[..., cgen.Engine]:
+    return functools.partial(cgen.Engine, options.model, dialect=options.dialect, threads=options.threads)
 
 
-class Lineup:
-    """Builds the sides, loading no more models than fairness needs."""
+class WithPeers(Lineup):
+    def __init__(self, options: argparse.Namespace) -> None:
+        super().__init__(engine_loader(options))
+        self._options = options
 
-    def __init__(self, options: argparse.Namespace, stack: contextlib.ExitStack) -> None:
-        self._options, self._stack = options, stack
+    def names(self, condition: Condition, index: int, task: Task) -> list[str]:
+        options = self._options
+        names = ["cgen", *["llama.cpp"] * bool(options.llama_server), *(row for row in ROWS if row in options.rows)]
+        counts = dict.fromkeys(["transformers", "outlines"], options.transformers_count)
+        counts["llama.cpp"] = options.llama_count
+        has_peers = condition.temperature == options.temperatures[0] and task.needs_call
+        return [name for name in names if name not in counts or (has_peers and index < counts[name])]
 
     def side(self, name: str, is_cached: bool, stack: contextlib.ExitStack) -> Side:
-        side: Side
         if name == "llama.cpp":
-            side = LlamaCpp(self._llama_url, self._prompts, is_cached)
-        elif name in ("transformers", "outlines"):
-            side = transformers_generate.Transformers(
-                self._transformers_model, self._prompts, constrain=name == "outlines"
-            )
-        else:
-            # An engine that remembers serves one row under one condition. One that does not can serve all.
-            engine = stack.enter_context(self._load(prefix_cache=True)) if is_cached else self._cold_engine
-            side = model_card.Card(engine) if name == "card" else Cgen(engine, constrain=name == "cgen")
-        warm_up(side)
-        return side
-
-    def _load(self, prefix_cache: bool) -> cgen.Engine:
-        options = self._options
-        return cgen.Engine(options.model, dialect=options.dialect, prefix_cache=prefix_cache, threads=options.threads)
-
-    @functools.cached_property
-    def _cold_engine(self) -> cgen.Engine:
-        return self._stack.enter_context(self._load(prefix_cache=False))
+            return LlamaCpp(self._llama_url, self._prompts, is_cached)
+        if name in ("transformers", "outlines"):
+            return transformers_generate.Transformers(self._transformers_model, self._prompts, name == "outlines")
+        if name == "card":
+            return model_card.Card(self.engine(is_cached, stack))
+        return super().side(name, is_cached, stack)
 
     @functools.cached_property
     def _prompts(self) -> Prompts:
-        return Prompts(self._cold_engine)
+        return Prompts(self.cold_engine)
 
     @functools.cached_property
     def _llama_url(self) -> str:
-        return str(
-            self._stack.enter_context(command.llama_server(self._options, min(8192, self._cold_engine.max_context)))
-        )
+        return str(self.enter_context(command.llama_server(self._options, min(8192, self.cold_engine.max_context))))
 
     @functools.cached_property
     def _transformers_model(self) -> Any:
         return transformers_generate.load(self._options.model, self._options.threads)
 
 
-def attempt(side: Side, task: Task, sampling: Sampling, is_cached: bool) -> Outcome:
-    """A request that a side refuses is a failure of that side, and the run goes on."""
-    try:
-        if is_cached:
-            side.cache_tools(task)
-        return side.answer(task, sampling)
-    except (ValueError, cgen.InvalidCallError) as error:
-        tqdm.write(f"{task.id}: {error}", file=sys.stderr)
-        return Outcome(error=str(error), calls=[])
-
-
-def measure(options: argparse.Namespace, conditions: list[Condition], tasks: list[Task], journal: Journal) -> None:
-    with contextlib.ExitStack() as whole_run:
-        lineup = Lineup(options, whole_run)
+def run_calls(options: argparse.Namespace) -> Path:
+    tasks, run = choose_tasks(options), open_run(options)
+    conditions = list(dict.fromkeys(Condition(mode, each) for mode in options.modes for each in options.temperatures))
+    with WithPeers(options) as lineup:
         for condition in conditions:
-            plan = [(task, side_names(options, condition, index, task)) for index, task in enumerate(tasks)]
-            plan = [(task, names) for task, names in plan if not journal.get(condition, task.key).keys() >= set(names)]
-            is_cached = condition.mode == "cached"
-            with contextlib.ExitStack() as stack:
-                needed = dict.fromkeys(name for _, names in plan for name in names)
-                sides = {name: lineup.side(name, is_cached, stack) for name in needed}
-                num_done = len(tasks) - len(plan)
-                for task, names in tqdm(plan, str(condition), len(tasks), initial=num_done, unit="request"):
-                    seed = options.seed + int(task.key[:7], 16)
-                    sampling = Sampling(options.max_tokens, condition.temperature, seed, options.reasoning_effort)
-                    outcomes = {name: attempt(sides[name], task, sampling, is_cached) for name in names}
-                    journal.add(condition, task.key, outcomes)
-
-
-def report(options: argparse.Namespace, conditions: list[Condition], tasks: list[Task], journal: Journal) -> None:
-    judged = {
-        str(condition): [summary.judge(task, journal.get(condition, task.key)) for task in tasks]
-        for condition in conditions
-    }
-    figures = {condition: summary.summarize(requests) for condition, requests in judged.items()}
-    setting = command.setting(options)
-    caption = command.caption(setting)
-    markdown = f"{caption}. Brackets hold 95% confidence intervals.\n\n"
-    markdown += "".join(summary.tables(condition, each) for condition, each in figures.items())
-    replies = [
-        {"condition": condition, "id": result.task.id, "row": row} | asdict(result.outcome) | asdict(result.score)
-        for condition, requests in judged.items()
-        for request in requests
-        for row, result in request.items()
-    ]
-    tables.save(options.out, "calls", {"setting": setting, "figures": figures, "replies": replies}, markdown)
-    plot.draw(options.out / "calls.png", caption, figures)
-    print(markdown, end="")
+            run.measure(lineup, condition, tasks)
+    run.report(conditions, tasks)
+    return run.folder / "calls.md"
 
 
 def converse(side: Side, task: Conversation, sampling: Sampling) -> Outcome:
@@ -185,13 +132,14 @@ def converse(side: Side, task: Conversation, sampling: Sampling) -> Outcome:
     return attempt(side, task, sampling, is_cached=False)
 
 
-def run_conversations(options: argparse.Namespace, journal: Journal) -> None:
+def run_conversations(options: argparse.Namespace) -> Path:
     """Nothing is timed, so the rows share one engine and its cache."""
     tasks = conversations.load(options.kinds, options.per_kind, options.tuning)
     rows = dict.fromkeys(["cgen", *options.rows])
-    sampling = Sampling(options.max_tokens, reasoning_effort=options.reasoning_effort)
+    run = open_run(options)
+    journal, sampling = run.journal, run.sampling
     if left := [task for task in tasks if not journal.get(UNTIMED, task.key).keys() >= rows.keys()]:
-        with cgen.Engine(options.model, dialect=options.dialect, threads=options.threads) as engine:
+        with engine_loader(options)() as engine:
             for task in tqdm(left, total=len(tasks), initial=len(tasks) - len(left), unit="request"):
                 outcomes = {row: converse(Cgen(engine, constrain=row == "cgen"), task, sampling) for row in rows}
                 journal.add(UNTIMED, task.key, outcomes)
@@ -201,34 +149,22 @@ def run_conversations(options: argparse.Namespace, journal: Journal) -> None:
         for row, outcome in journal.get(UNTIMED, task.key).items()
         if row in rows
     ]
-    setting, figures = command.setting(options), verdicts.tally(replies)
+    figures = verdicts.tally(replies)
     title = f"{'Tuning' if options.tuning else 'Held-out'} conversations, model-labelled, greedy"
-    markdown = f"{command.caption(setting)}. Brackets hold 95% confidence intervals.\n\n"
-    markdown += verdicts.kinds_table(title, figures)
-    tables.save(options.out, "kinds", {"setting": setting, "figures": figures, "replies": replies}, markdown)
-    print(markdown, end="")
+    run.save("kinds", figures, replies, verdicts.kinds_table(title, figures))
+    return run.folder / "kinds.md"
 
 
-def open_journal(options: argparse.Namespace) -> Journal:
-    fixed = {name: getattr(options, name) for name in ("max_tokens", "seed", "dialect", "reasoning_effort")}
-    journal = Journal(options.out / "journal.jsonl", command.setting(options) | fixed)
-    print(f"Results go to {options.out}; name it as --out to resume.", file=sys.stderr)
-    return journal
+def open_run(options: argparse.Namespace) -> Run:
+    sampling = Sampling(options.max_tokens, seed=options.seed, reasoning_effort=options.reasoning_effort)
+    return Run(options.out, command.setting(options) | {"dialect": options.dialect}, sampling)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     with command.plain_errors():
-        if options.kinds:
-            run_conversations(options, open_journal(options))
-            return
-        tasks = choose_tasks(options)
-        conditions = list(
-            dict.fromkeys(Condition(mode, each) for mode in options.modes for each in options.temperatures)
-        )
-        journal = open_journal(options)
-        measure(options, conditions, tasks, journal)
-        report(options, conditions, tasks, journal)
+        report = run_conversations(options) if options.kinds else run_calls(options)
+        print(report.read_text(encoding="utf-8"), end="")
 
 
 if __name__ == "__main__":

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from cgen_grammars.dialects.catalog import find as dialect
     from cgen_grammars.dialects.catalog import names as dialects
     from cgen_grammars.dialects.catalog import register as register_dialect
+    from cgen_grammars.errors import ContextLengthError
 
 _EXPORTS = {
     "BusyError": "cgen.errors:BusyError",
     "ClosedError": "cgen.errors:ClosedError",
+    "ContextLengthError": "cgen_grammars.errors:ContextLengthError",
     "DEFAULT": "cgen.defaults:DEFAULT",
     "Dialect": "cgen_grammars:Dialect",
     "Engine": "cgen.engine:Engine",
@@ -33,8 +35,9 @@ _EXPORTS = {
     "register_dialect": "cgen_grammars.dialects.catalog:register",
 }
 __all__ = [
-    "DEFAULT", "BusyError", "ClosedError", "Dialect", "Engine", "Event", "Guide", "InvalidCallError", "ModelError",
-    "Reply", "RequestError", "ToolCall", "dialect", "dialects", "generate", "register_dialect",
+    "DEFAULT", "BusyError", "ClosedError", "ContextLengthError", "Dialect", "Engine", "Event", "Guide",
+    "InvalidCallError", "ModelError", "Reply", "RequestError", "ToolCall", "dialect", "dialects", "generate",
+    "register_dialect",
 ]  # fmt: skip
 
 

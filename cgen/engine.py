@@ -22,6 +22,7 @@ from cgen.errors import BusyError, ClosedError, ModelError, as_exception
 from cgen.model import load_runner
 from cgen.runtime import Job, Load, Loop, Scheduler, Worker, require_unforked, start_check
 from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabulary, catalog, prepare_tools
+from cgen_grammars.errors import ContextLengthError
 from cgen_kernels.types import BLOCK_SIZE
 
 log = logging.getLogger(__name__)
@@ -188,7 +189,7 @@ class Engine:
         prompt = self._render(messages, tools, request, self.max_context)
         room = self.max_context - len(prompt.token_ids)
         if room < 1:
-            raise RequestError(
+            raise ContextLengthError(
                 f"messages: the prompt has {len(prompt.token_ids)} tokens, and the context holds {self.max_context} "
                 "with the reply; shorten the messages or give fewer tools"
             )

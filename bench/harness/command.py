@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import platform
-import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,12 +11,10 @@ import joblib
 
 import cgen
 from bench.peers import llama_cpp
+from cgen.bench import BenchError, machine
+from cgen.bench.machine import caption  # noqa: F401
 
 RUNS = Path(__file__).parents[1] / "runs"
-
-
-class BenchError(ValueError):
-    """Something that the user can put right."""
 
 
 def natural(text: str) -> int:
@@ -43,20 +39,7 @@ def parser(name: str, description: str | None) -> argparse.ArgumentParser:
 
 
 def setting(options: argparse.Namespace) -> dict[str, Any]:
-    """What a figure must be quoted with."""
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    processor = named[1] if named else platform.processor() or platform.machine()
-    return {
-        "model": options.model,
-        "processor": processor,
-        "threads": options.threads,
-        "llama_args": options.llama_args,
-    }
-
-
-def caption(setting: dict[str, Any]) -> str:
-    return f"{Path(setting['model']).name} on {setting['processor']}, threads: {setting['threads']}"
+    return machine.setting(options.model, options.threads) | {"llama_args": options.llama_args}
 
 
 def llama_server(options: argparse.Namespace, context: int) -> contextlib.AbstractContextManager[str | None]:

@@ -1,82 +1,14 @@
-"""The engines under test, behind one call that answers a request and times it."""
+"""Other engines as sides of a benchmark, on cgen's own prompts."""
 
 import time
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import cgen
-from bench.data.workload import WARM_UP, Task
 from bench.peers import llama_cpp
-from bench.peers.regex_parsing import Call, calls_of
+from cgen.bench.sides import PLAIN_SAMPLING, Cgen, Outcome, Sampling, Side, warm_up  # noqa: F401
+from cgen.bench.workload import Task
 from cgen.checkpoint import Checkpoint
-
-# Temperature alone shapes the draw on every side, whatever the model's own defaults.
-PLAIN_SAMPLING: dict[str, Any] = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    temperature: float = 0
-    seed: int = 0
-    reasoning_effort: str | None = None  # only sides that run on cgen's engine follow it
-
-
-@dataclass(frozen=True)
-class Outcome:
-    text: str = ""
-    content: str = ""  # what a user is shown, without reasoning or calls; from cgen's engine only
-    dialect: str = ""
-    is_cut_off: bool = False
-    seconds: float = 0
-    first_token_seconds: float = 0
-    num_prompt_tokens: int = 0
-    num_cached_tokens: int = 0
-    num_output_tokens: int = 0
-    num_passes: int = 0  # with the one that ends the prompt
-    model_seconds: float | None = None
-    calls: list[Call] | None = None  # from a side that parses its own text
-    error: str | None = None
-
-
-class Side(Protocol):
-    def answer(self, task: Task, sampling: Sampling) -> Outcome: ...
-
-    def cache_tools(self, task: Task) -> None:
-        """Read all that comes before the question, and write nothing that a draft could learn from."""
-
-
-def warm_up(side: Side) -> None:
-    """Load the kernels and touch every weight."""
-    side.answer(WARM_UP, Sampling(max_tokens=4))
-
-
-@dataclass
-class Cgen:
-    engine: cgen.Engine
-    constrain: bool = True
-
-    def answer(self, task: Task, sampling: Sampling, **options: Any) -> Outcome:
-        options |= vars(sampling) | PLAIN_SAMPLING
-        start = time.perf_counter()
-        reply = self.engine.generate(task.messages, task.tools or None, constrain=self.constrain, **options)
-        return Outcome(
-            seconds=time.perf_counter() - start,
-            text=reply.text,
-            content=reply.content or "",
-            dialect=self.engine.dialect.name,
-            is_cut_off=reply.finish_reason == "length",
-            first_token_seconds=reply.stats.first_token_seconds,
-            num_prompt_tokens=reply.usage.prompt_tokens,
-            num_cached_tokens=reply.usage.cached_tokens,
-            num_output_tokens=reply.usage.completion_tokens,
-            num_passes=reply.stats.forward_passes + 1,
-            model_seconds=reply.stats.model_seconds,
-            calls=calls_of(reply.tool_calls) if self.constrain else None,
-        )
-
-    def cache_tools(self, task: Task) -> None:
-        self.answer(task.with_other_question(), Sampling(max_tokens=1))
 
 
 class Prompts:

@@ -1,1 +1,1 @@
-"""Outcomes as figures, tables and a plot."""
+"""Verdicts on everyday conversations. Other figures, tables and the plot come from `cgen.bench.report`."""

@@ -4,12 +4,12 @@ import re
 from typing import Any
 
 from bench.data.conversations import KINDS, Conversation
-from bench.harness.scoring import score
-from bench.harness.sides import Outcome
-from bench.peers.regex_parsing import extract
-from bench.report import intervals
-from bench.report.summary import LABELS
-from bench.report.tables import cell, table
+from cgen.bench.regex_parsing import extract
+from cgen.bench.report import intervals
+from cgen.bench.report.summary import LABELS
+from cgen.bench.report.tables import cell, table
+from cgen.bench.scoring import score
+from cgen.bench.sides import Outcome
 
 FAULTS = ("invented call", "invalid call", "wrong call", "empty", "refusal", "other text", "cut off", "error")
 

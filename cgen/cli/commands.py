@@ -79,7 +79,8 @@ def _serve(options: argparse.Namespace) -> None:
         ) from error
     in_environment = [os.getenv("CGEN_API_KEY"), *os.getenv("CGEN_API_KEYS", "").split(",")]
     keys = options.api_key or [key for key in in_environment if key]
-    serve(options.model, options.host, options.port, keys, options.allow_unauthenticated, **_engine_options(options))
+    settings = _engine_options(options) | {"name": options.served_model_name}
+    serve(options.model, options.host, options.port, keys, options.allow_unauthenticated, **settings)
 
 
 def _quantize(options: argparse.Namespace) -> None:
@@ -138,7 +139,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cgen", description="Tool calls that always parse, from FP8 models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run = commands.add_parser("run", help="answer one question")
-    serve = commands.add_parser("serve", help="serve OpenAI's chat completions")
+    serve = commands.add_parser("serve", help="serve OpenAI's and Anthropic's protocols")
     quantize = commands.add_parser("quantize", help="write a compressed-tensors FP8-Dynamic checkpoint")
     check = commands.add_parser("check", help="report how a model would run, without loading its weights")
     grammar = commands.add_parser("grammar", help="print a model's tool-call grammar for another llguidance engine")
@@ -173,6 +174,9 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         metavar="KEY",
         help="one or more; default: $CGEN_API_KEY and the comma-separated $CGEN_API_KEYS, which other users cannot see",
+    )
+    serve.add_argument(
+        "--served-model-name", nargs="+", metavar="NAME", help="names that the model answers to; default: its own"
     )
     serve.add_argument("--allow-unauthenticated", action="store_true", help="listen beyond loopback without a key")
     for command in (run, serve, check, grammar):

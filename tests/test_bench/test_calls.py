@@ -8,7 +8,7 @@ import pytest
 import cgen
 from bench import calls
 from bench.data import conversations
-from bench.harness.sides import Outcome, Sampling
+from cgen.bench.sides import Outcome, Sampling
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 REQUESTS = [

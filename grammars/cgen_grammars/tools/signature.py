@@ -33,11 +33,11 @@ def declare(source: Callable[..., Any]) -> dict[str, Any]:
 
 def checker_of(source: Callable[..., Any]) -> Callable[[str], str | None]:
     """A function that says why the source's own types and validators refuse some JSON, or None if they accept it."""
-    validate = (_own_validator(source) or _arguments_model(source, with_defaults=False).__pydantic_validator__).validate_json
+    validator = _own_validator(source) or _arguments_model(source, with_defaults=False).__pydantic_validator__
 
     def find_fault(text: str) -> str | None:
         try:
-            validate(text)
+            validator.validate_json(text)
         except pydantic.ValidationError as error:
             for problem in error.errors():
                 # The schema has checked for its required keys. One that it hides is the caller's to supply.

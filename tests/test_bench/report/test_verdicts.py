@@ -2,8 +2,8 @@ import pytest
 
 import cgen
 from bench.data import conversations
-from bench.harness.sides import Outcome
 from bench.report import verdicts
+from cgen.bench.sides import Outcome
 
 TASKS = {task.kind: task for task in conversations.load(per_kind=1, tuning=True)}
 CALL = '<tool_call>[{"name": "get_order_status", "arguments": {"order_id": "48213"}}]</tool_call>'

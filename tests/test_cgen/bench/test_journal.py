@@ -1,8 +1,8 @@
 import pytest
 
-from bench.harness.command import BenchError
-from bench.harness.journal import Condition, Journal
-from bench.harness.sides import Outcome
+from cgen.bench import BenchError
+from cgen.bench.journal import Condition, Journal
+from cgen.bench.sides import Outcome
 
 COLD = Condition("cold", 0.0)
 OUTCOMES = {"cgen": Outcome(text="é\u2028", seconds=1.5, calls=[{"name": "f", "arguments": {}}])}
@@ -21,6 +21,7 @@ def test_a_killed_run_keeps_its_whole_lines(tmp_path):
 
 
 def test_other_settings_are_not_mixed_in(tmp_path):
-    Journal(tmp_path / "journal.jsonl", {"model": "a"})
+    Journal(tmp_path / "journal.jsonl", {"model": "mistyped"})
+    Journal(tmp_path / "journal.jsonl", {"model": "a"}).add(COLD, "first", OUTCOMES)
     with pytest.raises(BenchError, match="started with model a"):
         Journal(tmp_path / "journal.jsonl", {"model": "b"})

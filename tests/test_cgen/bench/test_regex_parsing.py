@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from bench.peers.model_card import find_prompt
-from bench.peers.regex_parsing import extract
+from cgen.bench.regex_parsing import extract
 
 CALL = {"name": "f", "arguments": {"x": "a; b"}}
 TEXT = json.dumps(CALL)
@@ -37,7 +36,3 @@ def test_repair_reads_what_json_cannot():
     text = "<tool_call>[{'name': 'f', 'arguments': {'x': 'a; b',}}</tool_call>"
     assert extract(text, "smollm2", []) is None
     assert extract(text, "smollm2", [], repair=True) == [CALL]
-
-
-def test_a_cards_prompt_is_text_and_never_a_template():
-    assert find_prompt('p = Template("""Use {{ tools }} and {{ 6 * 7 }}""")') == ("Use ", " and {{ 6 * 7 }}")

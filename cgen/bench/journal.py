@@ -1,12 +1,12 @@
 """Outcomes on disk as they come, so that a run can resume."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.harness.command import BenchError
-from bench.harness.sides import Outcome
+from cgen.bench import BenchError
+from cgen.bench.sides import Outcome
+from cgen.core import json_lines
 
 
 class Condition(NamedTuple):
@@ -22,13 +22,12 @@ class Journal:
     """The first line holds the settings. Each other holds one request on all its sides, measured back to back."""
 
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
-        self._path = path
+        self._file = json_lines.ResultFile(path)
+        self._unwritten = [] if self._file.lines else [settings]  # a run that measures nothing leaves nothing
         self._entries: dict[tuple[Condition, str], dict[str, Outcome]] = {}
-        content = path.read_bytes() if path.exists() else b""
-        whole = content[: content.rfind(b"\n") + 1]  # a killed run may leave half a line
-        for number, line in enumerate(whole.splitlines(), start=1):
+        for number, line in self._file.lines:
             try:
-                entry = json.loads(line)
+                entry = json_lines.parse(line)
                 if number > 1:
                     outcomes = {side: Outcome(**fields) for side, fields in entry["outcomes"].items()}
                     self._entries[Condition(*entry["condition"]), entry["key"]] = outcomes
@@ -37,11 +36,6 @@ class Journal:
                 raise BenchError(f"{path}:{number}: damaged; name another --out") from None
             if changed:
                 raise BenchError(f"{path} was started with {changed[0]} {entry.get(changed[0])}; name another --out")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            file.truncate(len(whole))
-        if not whole:
-            self._append(settings)
 
     def get(self, condition: Condition, key: str) -> dict[str, Outcome]:
         return self._entries.get((condition, key), {})
@@ -49,8 +43,6 @@ class Journal:
     def add(self, condition: Condition, key: str, outcomes: dict[str, Outcome]) -> None:
         self._entries[condition, key] = outcomes
         fields = {side: asdict(outcome) for side, outcome in outcomes.items()}
-        self._append({"condition": condition, "key": key, "outcomes": fields})
-
-    def _append(self, entry: dict[str, Any]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry) + "\n")
+        if self._unwritten:
+            self._file.append(self._unwritten.pop())
+        self._file.append({"condition": condition, "key": key, "outcomes": fields})

@@ -9,8 +9,8 @@ import types
 import pytest
 
 from bench.data import packages, workload
-from bench.data.workload import Task
-from bench.harness.scoring import matches, score
+from cgen.bench.scoring import matches, score
+from cgen.bench.workload import Task
 
 WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TASK = Task(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bench.report import intervals
+from cgen.bench.report import intervals
 
 
 def test_a_perfect_share_keeps_its_doubt():

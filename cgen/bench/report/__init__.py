@@ -1,0 +1,1 @@
+"""Outcomes as figures, tables and a plot."""
