@@ -4,19 +4,21 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from huggingface_hub import constants
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
 
+from cgen import store
 from cgen.checkpoint import hub
+from cgen.checkpoint.tokenizer import Tokenizer
 from cgen.errors import ModelError
-from cgen_grammars import stop_ids
+from cgen_grammars import RequestError, stop_ids
 
+T = TypeVar("T")
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -40,7 +42,10 @@ class Stored(NamedTuple):
 
 
 class Checkpoint:
-    """Weights are fetched only when they are first asked for. `config` is the text side of `outer_config`."""
+    """Weights are fetched only when they are first asked for.
+
+    transformers takes seconds to import, so a start asks for `config` and `load_tokenizer` only inside `remember`.
+    """
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
@@ -50,26 +55,62 @@ class Checkpoint:
         self.folder = Path(model).expanduser() if self._is_local else hub.find(model, revision)
         if not (self.folder / "config.json").is_file():
             raise ModelError(f"{model}: no config.json; give a folder or hub model in transformers' format")
-        with self.reading("config.json"):
-            self.outer_config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-            self.config = self.outer_config.get_text_config(decoder=True)
-        self.is_multimodal = self.config is not self.outer_config
-        for name in ("dtype", "tie_word_embeddings", "quantization_config", "compression_config"):
-            if not getattr(self.config, name, None) and (value := getattr(self.outer_config, name, None)):
-                setattr(self.config, name, value)
+        self.full_name = str(self.folder.resolve()) if self._is_local else model
+        self.stamp = store.stamp_of({path for pattern in hub.SMALL_FILES for path in self.folder.glob(pattern)})
+        self._revision = revision
+        self.max_context, self._vocabulary_size, self._eos_settings = self.remember("config", self._basics)
         self._generation = self.read_json("generation_config.json")
 
+    def entry(self, kind: store.Kind, key: object, stamp: object = None, **options: Any) -> store.Entry:
+        """The place on disk of something that is made from the small files, and from what `stamp` stands for."""
+        return store.Entry(kind, self.full_name, (self._revision, key), (self.stamp, stamp), **options)
+
+    def remember(self, key: object, build: Callable[[], T]) -> T:
+        return self.entry("settings", key).remember(build)
+
+    @functools.cached_property
+    def outer_config(self) -> Any:
+        from transformers import AutoConfig
+
+        with self.reading("config.json"):
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+    @functools.cached_property
+    def config(self) -> Any:
+        """The text side of `outer_config`."""
+        with self.reading("config.json"):
+            config = self.outer_config.get_text_config(decoder=True)
+        for name in ("dtype", "tie_word_embeddings", "quantization_config", "compression_config"):
+            if not getattr(config, name, None) and (value := getattr(self.outer_config, name, None)):
+                setattr(config, name, value)
+        return config
+
     @property
-    def max_context(self) -> int:
+    def is_multimodal(self) -> bool:
+        return self.config is not self.outer_config
+
+    def _basics(self) -> tuple[int, int, list[Any]]:
         stated = (getattr(self.config, name, None) or 0 for name in CONTEXT_SETTINGS)
-        return next((int(length) for length in stated if length > 0), UNSTATED_CONTEXT)
+        max_context = next((int(length) for length in stated if length > 0), UNSTATED_CONTEXT)
+        eos_settings = [getattr(config, "eos_token_id", None) for config in (self.config, self.outer_config)]
+        return max_context, getattr(self.config, "vocab_size", 0), eos_settings
 
     def read_json(self, name: str) -> dict[str, Any]:
         """An empty dict if there is no such file."""
         with self.reading(name):
             return dict(json.loads(path.read_bytes())) if (path := self.folder / name).exists() else {}
 
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        try:
+            return self.remember("tokenizer", lambda: Tokenizer.of(self.load_tokenizer()))
+        except RequestError as error:
+            raise ModelError(f"{self.name}: {error}") from error
+
     def load_tokenizer(self) -> Any:
+        """That of transformers."""
+        from transformers import AutoTokenizer
+
         with self.reading("the tokenizer"):
             # Beside a tekken.json, transformers would prefer mistral-common's tokenizer, which has no template.
             tokenizer = AutoTokenizer.from_pretrained(
@@ -100,9 +141,8 @@ class Checkpoint:
 
     def stop_ids(self, tokenizer: Any, markers: Iterable[str]) -> frozenset[int]:
         """Every token that any of the model's files says ends a turn, and those of the dialect's `markers` it has."""
-        settings = [getattr(config, "eos_token_id", None) for config in (self.config, self.outer_config)]
-        named = stop_ids(tokenizer, markers, self._generation.get("eos_token_id"), *settings)
-        if not (stops := frozenset(token for token in named if token < self.config.vocab_size)):
+        named = stop_ids(tokenizer, markers, self._generation.get("eos_token_id"), *self._eos_settings)
+        if not (stops := frozenset(token for token in named if token < self._vocabulary_size)):
             raise ModelError(f"{self.name}: no stop token; set eos_token_id in generation_config.json")
         return stops
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 
 from cgen.checkpoint.progress import Progress
 from cgen.errors import ModelError
@@ -63,6 +63,8 @@ def summary(error: Exception) -> str:
 
 @contextlib.contextmanager
 def _explaining(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors  # this brings in an HTTP client, which a folder does not need
+
     try:
         yield
     except Exception as error:  # the hub's client, its HTTP library and Xet have no common error type

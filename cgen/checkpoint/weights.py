@@ -1,16 +1,21 @@
 """A checkpoint's tensors as the kernels take them."""
 
-from collections.abc import Iterable, Sequence
+import platform
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from cgen import store
 from cgen.checkpoint.files import Checkpoint
 from cgen.checkpoint.fp8 import FLOATS, HEAD, Kind, Spread, quantize_weight, stored_scheme
 from cgen.errors import ModelError
-from cgen_kernels.backend import Backend
+from cgen_kernels.backend import Backend, is_cpu
 from cgen_kernels.types import FP8, Matrix, Norm
 
+T = TypeVar("T")
 # What writers call the scales of a layer, and of a 3-D stack of experts. Every one of them multiplies.
 _WEIGHT_SCALES = (".weight_scale", ".weight_scale_inv")
 _INPUT_SCALES = (".input_scale", ".activation_scale", ".act_scale")
@@ -26,10 +31,20 @@ class Weights:
         self, checkpoint: Checkpoint, kernels: Backend, device: torch.device, quantize: bool, spread: Spread = map
     ) -> None:
         self.checkpoint, self.kernels, self.device, self.spread = checkpoint, kernels, device, spread
-        self._kinds = stored_scheme(checkpoint) or ()
+        self._kinds = checkpoint.remember("scheme", lambda: stored_scheme(checkpoint) or ())
         self._quantize = quantize and not self._kinds
         self._unread = {name for name in checkpoint.tensors if not (self._kinds and name.endswith(_CACHE_SCALES))}
         self._is_closed = False
+        self._stamp = store.stamp_of({stored.file for stored in checkpoint.tensors.values()})
+
+    def entry(self, kind: store.Kind, *key: object) -> store.Entry:
+        """The place on disk of something that these weights give on this kind of processor."""
+        target = self.kernels.NAME, platform.machine(), torch.backends.cpu.get_cpu_capability(), self._quantize
+        return self.checkpoint.entry(kind, (target, key), self._stamp, reducers={Tensor: _reduce_tensor})
+
+    def remember(self, kind: store.Kind, key: object, build: Callable[[], T]) -> T:
+        """Only the tuned CPU kernels can use what a file holds where it lies."""
+        return self.entry(kind, key).remember(build) if is_cpu(self.kernels) else build()
 
     def close(self) -> None:
         """Make any further read fail, in any thread."""
@@ -160,3 +175,13 @@ class Weights:
 
     def _error(self, message: str) -> ModelError:
         return ModelError(f"{self.checkpoint.name}: {message}")
+
+
+def _reduce_tensor(tensor: Tensor) -> tuple[Any, ...]:
+    """For pickle, which keeps the bytes of a numpy array out of its stream."""
+    data = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+    return _tensor_at, (data, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+
+
+def _tensor_at(data: np.ndarray, dtype: torch.dtype, *layout: Any) -> Tensor:
+    return torch.empty(0, dtype=dtype).set_(torch.from_numpy(data).untyped_storage(), *layout)

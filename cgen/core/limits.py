@@ -1,7 +1,7 @@
 """What one engine may use."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import joblib
 import pydantic
@@ -17,6 +17,7 @@ class Limits(BaseModel):
     max_context: PositiveInt | None = None  # tokens in one request; by default the model's own, or what the cache holds
     kv_memory: PositiveInt | None = None  # bytes; by default a share of the free memory
     prefix_cache_tokens: PositiveInt = 8192
+    disk_prefixes: Literal["none", "tools", "system"] = "tools"  # how much of a prompt's start may be kept on disk
     threads: PositiveInt | None = None  # by default one for each physical core that the process may use
     max_batch: PositiveInt = 32
     max_queue: NonNegativeInt = 256  # requests that may wait, beyond `max_batch`

@@ -1,6 +1,7 @@
 """Which device a model goes to, and how its free memory is shared between the weights and the KV cache."""
 
 import logging
+from typing import NamedTuple, Self
 
 import torch
 
@@ -12,6 +13,7 @@ from cgen.errors import ModelError
 from cgen.model import memory
 from cgen.model.fused.decoder import misfit
 from cgen.model.runner import Path
+from cgen.store import describe_bytes
 from cgen_kernels import backend
 from cgen_kernels.types import BLOCK_SIZE
 
@@ -25,29 +27,44 @@ class DeviceError(ModelError):
     """The model might load on another device."""
 
 
+class Needs(NamedTuple):
+    """What the config says of a model's memory."""
+
+    cache_dtype: torch.dtype
+    weight_bytes: int
+    fused_token_bytes: int | None  # None unless the model is Llama-shaped
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, quantize: bool) -> Self:
+        is_fp8 = quantize or stored_scheme(checkpoint) is not None
+        dtype, weight_bytes = memory.cache_dtype(checkpoint, is_fp8), memory.weight_bytes(checkpoint, is_fp8)
+        token_bytes = None if misfit(checkpoint) else memory.token_bytes(memory.cache_shapes(checkpoint.config), dtype)
+        return cls(dtype, weight_bytes, token_bytes)
+
+
 class Budget:
     """Made before the weights are fetched, so that a model too large is refused early."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, is_fp8: bool, limits: Limits) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, needs: Needs, limits: Limits) -> None:
         try:
             self.kernels = backend.for_device(device)
         except backend.UnavailableError as error:
             raise DeviceError(f"cannot run on {device}: {error}") from error
         self.device, self.limits, self._checkpoint = device, limits, checkpoint
         self.max_context = limits.context_within(checkpoint.max_context)
-        self.cache_dtype = memory.cache_dtype(checkpoint, is_fp8)
-        self.weight_bytes = memory.weight_bytes(checkpoint, is_fp8)
+        self.cache_dtype, self.weight_bytes, self._fused_token_bytes = needs
         self.free_bytes = max(0, memory.free_bytes(device) - WORKING_BYTES[device.type])
         self.cache_bytes = limits.kv_memory or int((self.free_bytes - self.weight_bytes) * CACHE_SHARE[device.type])
 
     def require_room(self) -> None:
         """For the weights, and for the cache where the config alone describes it."""
         self._require(0)
-        if not misfit(self._checkpoint):
+        if self._fused_token_bytes:
             self.count_fused_blocks()
 
     def count_fused_blocks(self) -> int:
-        return self.count_blocks(memory.token_bytes(memory.cache_shapes(self._checkpoint.config), self.cache_dtype))
+        assert self._fused_token_bytes
+        return self.count_blocks(self._fused_token_bytes)
 
     def count_blocks(self, token_bytes: int, reserved: int = 0) -> int:
         """The blocks to make, beside `reserved` bytes of other state."""
@@ -65,13 +82,13 @@ class Budget:
     def describe(self, path: Path) -> str:
         dtype = torch.float32 if path == "stock" else self.cache_dtype
         token_bytes = memory.token_bytes(memory.cache_shapes(self._checkpoint.config), dtype)
-        weights, cache, free = map(memory.describe_bytes, (self.weight_bytes, 1000 * token_bytes, self.free_bytes))
+        weights, cache, free = map(describe_bytes, (self.weight_bytes, 1000 * token_bytes, self.free_bytes))
         cache = cache if path == "fused" else f"about {cache}"
         return f"{weights} of weights, and {cache} for each 1,000 tokens of context; {free} is free"
 
     def _require(self, cache_bytes: int) -> None:
         if self.weight_bytes + cache_bytes > self.free_bytes:
-            weights, cache, free = map(memory.describe_bytes, (self.weight_bytes, cache_bytes, self.free_bytes))
+            weights, cache, free = map(describe_bytes, (self.weight_bytes, cache_bytes, self.free_bytes))
             raise DeviceError(
                 f"{self._checkpoint.name}: too little memory on {self.device}: the weights take {weights}"
                 f"{f' and the KV cache {cache}' * bool(cache_bytes)}, and {free} is free; "
@@ -81,15 +98,15 @@ class Budget:
 
 def place(checkpoint: Checkpoint, device_name: str, quantize: bool, limits: Limits) -> Budget:
     """The device "auto" is the GPU if the model can run there, and else the CPU."""
-    is_fp8 = quantize or stored_scheme(checkpoint) is not None
+    needs = checkpoint.remember(("needs", bool(quantize)), lambda: Needs.of(checkpoint, quantize))
     if device_name == "auto" and torch.cuda.is_available():
         try:
-            budget = Budget(checkpoint, _find_device("cuda"), is_fp8, limits)
+            budget = Budget(checkpoint, _find_device("cuda"), needs, limits)
             budget.require_room()
             return budget
         except DeviceError as error:
             log.warning("Using the CPU: %s", error)
-    return Budget(checkpoint, _find_device("cpu" if device_name == "auto" else str(device_name)), is_fp8, limits)
+    return Budget(checkpoint, _find_device("cpu" if device_name == "auto" else str(device_name)), needs, limits)
 
 
 def _find_device(name: str) -> torch.device:

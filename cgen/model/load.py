@@ -1,6 +1,8 @@
 """A checkpoint on a device, with its KV cache, compiled and ready."""
 
+import contextlib
 import errno
+import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,16 +11,18 @@ import torch
 from torch import Tensor
 
 from cgen.checkpoint import Checkpoint
+from cgen.checkpoint.progress import announcing_compiles
 from cgen.checkpoint.weights import Weights
 from cgen.core.batch import Batch
 from cgen.core.limits import Limits
 from cgen.errors import ModelError
 from cgen.model.budget import Budget, place
-from cgen.model.fused.decoder import Decoder, head_dim, read_decoder
+from cgen.model.disk_prefixes import DiskPrefixes
+from cgen.model.fused.decoder import Decoder, read_decoder
 from cgen.model.fused.runner import FusedRunner
-from cgen.model.runner import FUSED, Path, Route, Runner, compiling, require_self_check, use_torch_threads
+from cgen.model.runner import FUSED, Path, Route, Runner, require_self_check, use_torch_threads
 from cgen.model.select.predict import foresee
-from cgen_kernels.backend import GpuBackend, is_gpu
+from cgen_kernels.backend import GpuBackend, is_cpu, is_gpu
 from cgen_kernels.types import BLOCK_SIZE, num_mask_words
 
 
@@ -33,9 +37,11 @@ def load_runner(
     with ThreadPoolExecutor(1 + limits.num_threads, initializer=use_torch_threads, initargs=(1,)) as threads:
         spread = threads.map if budget.device.type == "cpu" else map
         weights = Weights(checkpoint, budget.kernels, budget.device, quantize, spread)
-        route = foresee(checkpoint, budget.max_context, fastest, weights)
+        asked = budget.max_context, fastest
+        route = weights.remember("settings", ("route", asked), lambda: foresee(checkpoint, *asked, weights))
         try:
-            return threads.submit(_build, weights, budget, route).result()
+            with announcing_compiles() if is_cpu(budget.kernels) else contextlib.nullcontext():
+                return threads.submit(_build, weights, budget, route).result()
         except (MemoryError, OSError, torch.OutOfMemoryError) as error:
             if isinstance(error, OSError) and error.errno != errno.ENOMEM:
                 raise ModelError(f"{checkpoint.name}: cannot load: {error}") from error
@@ -48,21 +54,24 @@ def load_runner(
 
 def _build(weights: Weights, budget: Budget, route: Route) -> Runner:
     runner: Runner
-    weights.kernels.use_threads(budget.limits.num_threads)
+    kernels, limits = weights.kernels, budget.limits
+    kernels.use_threads(limits.num_threads)
     use_torch_threads(1)  # again, since numba's first start resets the count that OpenMP keeps for this thread
     if route == FUSED:
-        decoder, config, kernels = read_decoder(weights), weights.checkpoint.config, weights.kernels
-        shape = config.num_hidden_layers, config.num_key_value_heads, head_dim(config)
-        cache = kernels.new_cache(budget.count_fused_blocks(), *shape, budget.cache_dtype, weights.device)
+        decoder = weights.remember("weights", "fused", lambda: read_decoder(weights))
+        cache = kernels.new_cache(budget.count_fused_blocks(), *decoder.cache_shape, budget.cache_dtype, weights.device)
         if is_gpu(kernels):
-            return padded_runner(decoder, kernels, cache, budget.limits.max_batch, budget.max_context)
+            return padded_runner(decoder, kernels, cache, limits.max_batch, budget.max_context)
         runner = FusedRunner(decoder, kernels, cache)
     else:
         from cgen.model.select.build import general_runner  # transformers' models take a while to import
 
         runner = general_runner(weights, budget, route)
     if runner.can_rewind:
-        _warm_up(runner, budget.limits.num_threads)
+        _warm_up(runner, weights, limits.num_threads)
+    if is_cpu(kernels) and runner.shares_blocks and limits.prefix_cache_tokens and limits.disk_prefixes != "none":
+        entry = functools.partial(weights.entry, "prefixes", runner.route.path)
+        runner.disk_prefixes = DiskPrefixes(entry, kernels, runner.caches, limits.disk_prefixes == "system")
     return runner
 
 
@@ -80,7 +89,7 @@ def padded_runner(
     return PaddedRunner(decoder, kernels, cache, max_batch, max_context)
 
 
-def _warm_up(runner: Runner, num_threads: int) -> None:
+def _warm_up(runner: Runner, weights: Weights, num_threads: int) -> None:
     """Compile the kernels or load them from disk, and measure what a row of a draft costs on this machine."""
     mask = np.full(num_mask_words(runner.vocabulary_size), -1, np.int32)
 
@@ -90,8 +99,10 @@ def _warm_up(runner: Runner, num_threads: int) -> None:
         runner.choose(runner.read(Batch(rows, rows, np.array([0, num_rows], np.int32), first[None], first)), [mask], [])
         return time.perf_counter() - start
 
+    def row_cost() -> float:
+        one, many = (min(seconds(num_rows) for _ in range(2)) for num_rows in (1, BLOCK_SIZE))
+        return many / BLOCK_SIZE / one
+
     runner.use_threads(num_threads)
-    with compiling():
-        seconds(1)
-    one, many = (min(seconds(num_rows) for _ in range(2)) for num_rows in (1, BLOCK_SIZE))
-    runner.row_cost = many / BLOCK_SIZE / one
+    seconds(1)
+    runner.row_cost = weights.remember("settings", ("row cost", runner.route.path, num_threads), row_cost)

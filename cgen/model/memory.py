@@ -100,7 +100,3 @@ def cache_shapes(config: Any) -> list[tuple[int, int]]:
         for layer, kind in zip(layers, kinds, strict=False)
         if kind not in STATE_LAYERS and hasattr(layer, "num_attention_heads")
     ]
-
-
-def describe_bytes(count: float) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"

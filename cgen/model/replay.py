@@ -10,7 +10,6 @@ from torch import Tensor
 from cgen.checkpoint.progress import Progress
 from cgen.core.batch import Batch, Size
 from cgen.core.blocks import num_blocks_for
-from cgen.model.runner import COMPILING
 from cgen_kernels.cuda.graphs import Graphs, Inputs
 
 ROW_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 768, 1024)  # a longer pass is enough work to hide its launches
@@ -43,7 +42,8 @@ class Replays:
     ) -> None:
         self.graphs, self._arrays = Graphs(device), arrays
         self._replays = {}
-        for size in Progress(sizes[::-1], desc=COMPILING):  # the largest first, whose memory the others reuse
+        # The largest first, whose memory the others reuse.
+        for size in Progress(sizes[::-1], desc="Recording the GPU's graphs"):
             inputs = Inputs(arrays(Batch.blank(size)), device)
             padded = partial(step, inputs.tensors, size.max_query_length)
             if not may_wait or self.graphs.can_capture(padded):

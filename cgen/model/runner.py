@@ -10,15 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgen.checkpoint.progress import Progress
 from cgen.core.batch import Batch
 from cgen.core.cached_text import CachedText
 from cgen.core.sample import Draw, Outcome
 from cgen.errors import ModelError
+from cgen.model.disk_prefixes import DiskPrefixes
 from cgen_kernels.backend import Backend, GpuBackend
 from cgen_kernels.types import Attention, Matrix
 
-COMPILING = "Compiling the kernels (slow only the first time)"
 _SETTING_THREADS = threading.Lock()
 Path = Literal["fused", "packed", "stock"]
 
@@ -42,6 +41,12 @@ class Runner(Protocol):
     row_cost: float = 0.1  # the time of one row among many, as a share of a pass with one row
     can_rewind: bool = True  # whether a sequence may go back to an earlier token, as after a wrong draft
     shares_blocks: bool = True  # whether its blocks alone hold a prefix, so that other sequences can start from them
+    disk_prefixes: DiskPrefixes | None = None
+
+    @property
+    def caches(self) -> list[tuple[Tensor, int]]:
+        """The tensors that hold the blocks, each with the `head_dim` that it was made for."""
+        return []
 
     def read(self, batch: Batch) -> Any:
         """Begin to take the rows through the layers and into the cache."""
@@ -99,15 +104,6 @@ def require_self_check(
             f"the GPU kernels failed their self-check on {head.data.device}: {fault}; unless the weights are damaged, "
             'try another version of torch and triton, or use device="cpu"'
         )
-
-
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """Say why a first pass is slow."""
-    with Progress(total=1, desc=COMPILING, bar_format="{desc}") as progress:
-        progress.refresh()
-        yield
-        progress.update()
 
 
 @contextlib.contextmanager

@@ -107,6 +107,8 @@ class Scheduler:
     def advance(self, slot: Slot, num_cached: int) -> None:
         """Record what a pass has left in the cache, less what the sequence has taken back since."""
         sequence = slot.sequence
+        if (disk := self._runner.disk_prefixes) and slot.num_cached < sequence.num_prompt:
+            disk.save(slot.text, [block.index for block in slot.blocks], slot.num_cached, num_cached)
         rewinds, slot.num_rewinds = sequence.rewinds[slot.num_rewinds :], len(sequence.rewinds)
         slot.num_cached = min(num_cached, len(sequence.tokens) - 1, *(length - 1 for length in rewinds))
         if rewinds:
@@ -133,6 +135,8 @@ class Scheduler:
         if num_missing > self.pool.num_available:
             return False
         slot.blocks += [self.pool.allocate() for _ in range(num_missing)]
+        if num_missing > 0 and (disk := self._runner.disk_prefixes):
+            disk.wait_for([block.index for block in slot.blocks[-num_missing:]])
         return True
 
     def _reuse_prefix(self, slot: Slot) -> None:
@@ -150,9 +154,20 @@ class Scheduler:
                 with model_time([slot]):
                     self._runner.copy_block(path[-1].index, slot.blocks[num_whole].index)
                 slot.num_cached = num_known
+        if not num_before:
+            self._restore_prefix(slot)
         if not sequence.meter.num_passes:
             num_skipped = min(slot.num_cached, sequence.num_prompt) - min(num_before, sequence.num_prompt)
             sequence.meter.num_reused = num_skipped + (sequence.meter.num_reused if num_before else 0)
+
+    def _restore_prefix(self, slot: Slot) -> None:
+        """Only once the whole sequence fits, so that one that has to wait does not read the disk at every step."""
+        disk, num_tokens = self._runner.disk_prefixes, len(slot.sequence.tokens)
+        if disk and self._grow(slot, num_tokens):
+            with model_time([slot]):
+                if prefix := disk.find(slot.text, slot.num_cached):
+                    disk.restore(prefix, [block.index for block in slot.blocks], slot.num_cached // BLOCK_SIZE)
+                    slot.num_cached = prefix.num_tokens
 
 
 @contextlib.contextmanager

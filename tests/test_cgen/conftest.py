@@ -26,3 +26,11 @@ def engine():
 def plain_engine():
     with cgen.Engine(tiny.SMALL, speculate=False, prefix_cache=False) as engine:
         yield engine
+
+
+@pytest.fixture
+def disk_cache(tmp_path, monkeypatch):
+    """An empty cache on disk, which other tests have turned off."""
+    monkeypatch.setenv("CGEN_CACHE_DIR", str(tmp_path / "my cache"))
+    monkeypatch.delenv("CGEN_CACHE_BYTES")
+    return tmp_path / "my cache"

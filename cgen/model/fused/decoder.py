@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.fp8 import HEAD
@@ -27,6 +26,12 @@ class Decoder:
     head: Matrix
     frequencies: np.ndarray  # fp32 [head_dim / 2]
     rope_factor: float
+
+    @property
+    def cache_shape(self) -> tuple[int, int, int]:
+        """The layers, KV heads and `head_dim`."""
+        attentions = [each.attention for each in self.sublayers if each.attention]
+        return len(attentions), attentions[0].num_kv_heads, attentions[0].head_dim
 
 
 def misfit(checkpoint: Checkpoint) -> str | None:
@@ -116,5 +121,7 @@ def _rope(config: Any) -> tuple[np.ndarray, float]:
     kind, size = config.rope_parameters.get("rope_type", "default"), head_dim(config)
     if kind == "default":
         return (1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, size, 2) / size)).numpy(), 1.0
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # a start from the cache needs no transformers
+
     frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
     return frequencies.numpy(), factor

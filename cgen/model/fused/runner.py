@@ -20,6 +20,10 @@ class FusedRunner(Runner):
         # The last MLP feeds nothing but the logits, so only rows that need them go through it.
         self._body, self._tail = stack(kernels, decoder.sublayers[:-1]), stack(kernels, decoder.sublayers[-1:])
 
+    @property
+    def caches(self) -> list[tuple[Tensor, int]]:
+        return [(self._cache, self._decoder.cache_shape[-1])]
+
     def read(self, batch: Batch) -> Tensor:
         """Gives fp32 [len(batch.logit_rows), width]."""
         tensors = [self._send(array) for array in self._arrays(batch)]

@@ -1,6 +1,6 @@
 """A skeleton filled with a checkpoint's weights, its matrices on cgen's kernels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,48 +20,84 @@ from cgen_kernels.types import FP8, Matrix
 FINISH_ON_LOAD = "cgen_finish_quantizing"
 
 
+class Parts(NamedTuple):
+    """All the numbers of a model, by the names that its skeleton gives them."""
+
+    matrices: dict[str, tuple[Matrix, Tensor | None]]  # each with the bias of a linear layer
+    experts: dict[str, list[Expert]]
+    small: dict[str, Tensor]
+
+
 def assemble(weights: Weights) -> Any:
     """The text model, with fp32 activations, on the weights' device."""
-    return _Assembly(weights).run()
+    model, kernels = skeleton(weights.checkpoint), weights.kernels
+    parts = weights.remember("weights", "general", lambda: _Reader(weights, model).run())
+    _compute_buffers(model, weights.device)
+    head = model.get_output_embeddings()
+    for name, role in roles(model).items():
+        module = model.get_submodule(name)
+        if role is Role.EXPERTS:
+            _replace_experts(model, name, Experts(kernels, parts.experts[name], module))
+        elif role in (Role.LINEAR, Role.HEAD):
+            model.set_submodule(name, (Head if module is head else Linear)(kernels, *parts.matrices[name]))
+        else:
+            del module.weight
+            module.weight = PackedWeight(kernels, parts.matrices[name][0])
+    small = {key: parts.small[key.replace(".experts.stock.", ".experts.")] for key in model.state_dict()}
+    model.load_state_dict(small, assign=True)
+    return model.eval()
 
 
-class _Assembly:
-    def __init__(self, weights: Weights) -> None:
-        self.weights, self.model = weights, skeleton(weights.checkpoint)
-        self.sources = Sources(weights.checkpoint, self.model)
+def _compute_buffers(model: Any, device: torch.device) -> None:
+    """Those that no checkpoint holds, such as rope's frequencies."""
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set:
+            if (buffer := getattr(module, name, None)) is not None:
+                setattr(module, name, torch.empty_like(buffer, device=device))
+    internals.initialize_buffers(model)
+
+
+def _replace_experts(model: Any, name: str, experts: Experts) -> None:
+    for field in _packed_fields(experts.stock, Role.EXPERTS):
+        delattr(experts.stock, field)
+    model.set_submodule(name, experts)
+    if type(experts.stock).__name__ == LLAMA4_EXPERTS:
+        parent = name.rpartition(".")[0]
+        model.set_submodule(parent, InputWeightedMixture(model.get_submodule(parent)))
+
+
+def _packed_fields(module: Any, role: Role) -> list[str]:
+    """The tensors of a module that go into matrices."""
+    if role is not Role.EXPERTS:
+        return ["weight", "bias"] if role in (Role.LINEAR, Role.HEAD) else ["weight"]
+    endings = ("", "_bias") if getattr(module, "has_bias", False) else ("",)
+    return [field + ending for field in expert_fields(module) for ending in endings]
+
+
+class _Reader:
+    """Leaves the skeleton as it is."""
+
+    def __init__(self, weights: Weights, model: Any) -> None:
+        self.weights, self.model = weights, model
+        self.sources = Sources(weights.checkpoint, model)
         self.shared: dict[tuple[str, Role], Matrix] = {}
 
-    def run(self) -> Any:
-        self._compute_buffers()
-        head = self.model.get_output_embeddings()
+    def run(self) -> Parts:
+        parts, packed = Parts({}, {}, {}), set()
         for name, role in Progress(roles(self.model).items(), desc="Loading the weights", unit="layer"):
             module = self.model.get_submodule(name)
+            packed |= {f"{name}.{field}" for field in _packed_fields(module, role)}
             if role is Role.EXPERTS:
-                self._replace_experts(name, module)
-            elif role in (Role.LINEAR, Role.HEAD):
-                bias = None if module.bias is None else self._floats(f"{name}.bias").to(torch.float32, copy=True)
-                matrix = self._matrix(name, module, role, bias)
-                kind = Head if module is head else Linear
-                self.model.set_submodule(name, kind(self.weights.kernels, matrix, bias))
-            else:
-                weight = PackedWeight(self.weights.kernels, self._matrix(name, module, role, None))
-                del module.weight
-                module.weight = weight
-        small = {
-            key: self._small(key.replace(".experts.stock.", ".experts."), like)
-            for key, like in self.model.state_dict().items()
-        }
-        self.model.load_state_dict(small, assign=True)
+                parts.experts[name] = self._experts(name, module)
+                continue
+            has_bias = f"{name}.bias" in packed and module.bias is not None
+            bias = self._floats(f"{name}.bias").to(torch.float32, copy=True) if has_bias else None
+            parts.matrices[name] = self._matrix(name, module, role, bias), bias
+        for key, like in self.model.state_dict().items():
+            if key not in packed:
+                parts.small[key] = self._small(key, like)
         self.weights.check_all_read(unused=tuple(self.sources.skipped))
-        return self.model.eval()
-
-    def _compute_buffers(self) -> None:
-        """Those that no checkpoint holds, such as rope's frequencies."""
-        for module in self.model.modules():
-            for name in module._non_persistent_buffers_set:
-                if (buffer := getattr(module, name, None)) is not None:
-                    setattr(module, name, torch.empty_like(buffer, device=self.weights.device))
-        internals.initialize_buffers(self.model)
+        return parts
 
     def _floats(self, key: str) -> Tensor:
         return self.sources.tensor(key, self.weights.floats)
@@ -97,22 +133,15 @@ class _Assembly:
             weight, scale = quantize_weight(weight, self.weights.spread)
         return self.weights.pack(weight, scale, bias, name=name, **options)
 
-    def _replace_experts(self, name: str, stock: Any) -> None:
+    def _experts(self, name: str, stock: Any) -> list[Expert]:
         expand, project = expert_fields(stock)
         expands = self._expert_matrices(name, stock, expand, has_silu_gate(stock))
         projects = self._expert_matrices(name, stock, project, False)
-        experts = [Expert(first, second) for first, (second,) in zip(expands, projects, strict=True)]
-        self.model.set_submodule(name, Experts(self.weights.kernels, experts, stock))
-        if type(stock).__name__ == LLAMA4_EXPERTS:
-            parent = name.rpartition(".")[0]
-            self.model.set_submodule(parent, InputWeightedMixture(self.model.get_submodule(parent)))
+        return [Expert(first, second) for first, (second,) in zip(expands, projects, strict=True)]
 
     def _expert_matrices(self, name: str, stock: nn.Module, field: str, gated: bool) -> list[tuple[Matrix, ...]]:
-        key, biases = f"{name}.{field}", None
-        if getattr(stock, "has_bias", False):
-            biases = self._floats(f"{key}_bias")
-            delattr(stock, f"{field}_bias")
-        delattr(stock, field)
+        key = f"{name}.{field}"
+        biases = self._floats(f"{key}_bias") if getattr(stock, "has_bias", False) else None
         if experts := self.sources.expert_layers(key):
             return [self._stack(layers, *self.sources.expert_shape(key), gated) for layers in experts]
         stored = self.sources.names.get(key)

@@ -34,7 +34,7 @@ class Sources:
 
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
         self._checkpoint, self._model, self._state = checkpoint, model, model.state_dict()
-        self._modules = dict(model.named_modules(remove_duplicate=False))  # as they are before any is replaced
+        self._modules = dict(model.named_modules(remove_duplicate=False))
         self.base = next((name for name, child in model.named_children() if isinstance(child, PreTrainedModel)), "")
         transforms = get_model_conversion_mapping(model)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -56,8 +56,6 @@ class Sources:
                 self.names = dict.fromkeys((target, source), name_of_either) | self.names
         for key in self._state:
             self._check(key)
-        if self._by_pattern:  # some conversions look at the model's parameters, which assembly replaces
-            self._model = copy.deepcopy(model)
 
     def layer(self, module: str) -> str | None:
         """The stored name of a module whose weight needs no conversion."""

@@ -19,6 +19,10 @@ class PackedRunner(GeneralRunner):
         super().__init__(model, kernels, device)
         self.num_blocks, self._cache, self._head = cache.num_blocks, cache, model.get_output_embeddings()
 
+    @property
+    def caches(self) -> list[tuple[Tensor, int]]:
+        return [(tensor, head_dim) for (_, head_dim), tensor in self._cache.tensors.items()]
+
     def logits(self, batch: Batch, masks: np.ndarray | None) -> Tensor:
         tensors = [torch.from_numpy(array).to(self._device) for array in batch.arrays]
         return self._forward(tensors, batch.size.max_query_length, masks)

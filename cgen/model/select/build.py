@@ -1,20 +1,21 @@
 """A transformers module on the packed path if that is right for it, and else on the stock path."""
 
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from cgen.checkpoint.weights import Weights
 from cgen.errors import ModelError
 from cgen.model.budget import Budget
+from cgen.model.hf import internals
 from cgen.model.hf.assemble import assemble
 from cgen.model.hf.linear import Linear
 from cgen.model.hf.runner import CHUNKS, GeneralRunner, blaming
 from cgen.model.memory import token_bytes
 from cgen.model.packed.attention import Layer, PagedCache
 from cgen.model.packed.runner import PackedRunner
-from cgen.model.runner import Route, compiling, require_self_check
+from cgen.model.runner import Route, require_self_check
 from cgen.model.select.attention_check import UnfitError
 from cgen.model.select.trial import probing
 from cgen.model.stock.runner import Habits, State, StockRunner
@@ -26,25 +27,45 @@ log = logging.getLogger(__name__)
 NUM_SNAPSHOTS = 2  # of the longest that the prefix cache keeps: its tools, and its latest turn
 
 
+class Verdict(NamedTuple):
+    """Of the trial."""
+
+    route: Route
+    attention: str  # the implementation to use
+    layers: list[Layer]  # on the packed path
+    stock: tuple[Habits, Footprint] | None
+
+
 def general_runner(weights: Weights, budget: Budget, route: Route) -> GeneralRunner:
     """`route` is the fastest that is still open."""
     with blaming(f"{weights.checkpoint.name}: cgen cannot load this model", ModelError):
-        model, layers = assemble(weights), []
-    try:
-        with probing(model, weights.device) as probe:
-            if route.path == "packed":
-                try:
-                    layers = probe.pack(budget.max_context)
-                except UnfitError as error:
-                    route = Route("stock", str(error))
-            stock = None if layers else probe.stock()
-    except UnfitError as error:
-        raise ModelError(f"{weights.checkpoint.name}: cgen cannot run this model: {error}") from error
+        model = assemble(weights)
+    asked = route, budget.max_context
+    route, attention, layers, stock = weights.remember(
+        "settings", ("trial", asked), lambda: _try(model, weights, *asked)
+    )
+    if internals.attention_in_use(model) != attention:
+        model.set_attn_implementation(attention)
     if is_gpu(weights.kernels):
         _check_kernels(model, weights.kernels, layers, budget.cache_dtype)
     runner = _stock(model, weights, budget, *stock) if stock else _packed(model, weights, budget, layers)
     runner.route = route
     return runner
+
+
+def _try(model: Any, weights: Weights, route: Route, max_context: int) -> Verdict:
+    layers = []
+    try:
+        with probing(model, weights.device) as probe:
+            if route.path == "packed":
+                try:
+                    layers = probe.pack(max_context)
+                except UnfitError as error:
+                    route = Route("stock", str(error))
+            stock = None if layers else probe.stock()
+    except UnfitError as error:
+        raise ModelError(f"{weights.checkpoint.name}: cgen cannot run this model: {error}") from error
+    return Verdict(route, internals.attention_in_use(model), layers, stock)
 
 
 def _packed(model: Any, weights: Weights, budget: Budget, layers: list[Layer]) -> PackedRunner:
@@ -69,7 +90,7 @@ def _stock(model: Any, weights: Weights, budget: Budget, habits: Habits, footpri
     num_blocks = budget.count_blocks(footprint.per_token, max_batch * footprint.fixed + kept_bytes)
     snapshots = Snapshots(footprint, kept_bytes)
     runner = StockRunner(model, weights.kernels, weights.device, habits, num_blocks, max_batch, snapshots)
-    with compiling(), torch.no_grad():
+    with torch.no_grad():
         runner.advance(State(), [0, 0], 2)
     return runner
 

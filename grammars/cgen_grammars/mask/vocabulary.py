@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import llguidance
 import tokenizers
@@ -18,10 +18,27 @@ _BARS = re.compile("[|｜]").search  # as in control tokens, which not every tok
 _SLICES = [rf"""[^"'\\\x00-\x1F\x7F]{count}""" for count in ("{1,10}", "{1,30}", "+")]
 
 
+class Spellings(NamedTuple):
+    """A tokenizer's tokens as the mask engine reads them: the slow part of making a `Vocabulary`."""
+
+    texts: list[bytes]
+    special: frozenset[int]  # of the added tokens
+
+    @classmethod
+    def of(cls, backend: tokenizers.Tokenizer) -> Self:
+        try:
+            table = llguidance.LLTokenizer(backend.to_str(), eos_token=0, slices=[])
+        except ValueError as error:
+            raise RequestError(f"tokenizer: only byte-level and SentencePiece vocabularies work: {error}") from error
+        known = range(table.vocab_size)
+        added = (token for token in backend.get_added_tokens_decoder() if token in known)
+        return cls([table.decode_bytes([token]) for token in known], frozenset(filter(table.is_special_token, added)))
+
+
 class Vocabulary:
     """One for each model: a transformers fast tokenizer, the width of the logits, and the ids that end a turn."""
 
-    def __init__(self, tokenizer: Any, size: int, stop_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Any, size: int, stop_ids: Sequence[int], spellings: Spellings | None = None) -> None:
         if not stop_ids or not all(0 <= token < size for token in stop_ids):
             raise RequestError(f"stop_ids: expected one or more ids below {size}, not {list(stop_ids)}")
         self.size = size
@@ -33,7 +50,7 @@ class Vocabulary:
             self._bytes = [bytes([byte]) for byte in range(256)] + [b""] * (size - 256)
             self._special = frozenset(range(256, size))
         else:
-            self._read(tokenizer)
+            self._read(tokenizer, spellings or Spellings.of(backend_of(tokenizer)))
         self._engines: dict[frozenset[int], llguidance.LLTokenizer] = {}
         self._markers: dict[tuple[str, ...], frozenset[int]] = {}
         self._lock = threading.Lock()
@@ -45,19 +62,14 @@ class Vocabulary:
         """One token for each byte, and a stop token."""
         return cls(None, 257, [256])
 
-    def _read(self, tokenizer: Any) -> None:
-        backend = backend_of(tokenizer)
-        try:
-            table = llguidance.LLTokenizer(backend.to_str(), eos_token=0, slices=[])
-        except ValueError as error:
-            raise RequestError(f"tokenizer: only byte-level and SentencePiece vocabularies work: {error}") from error
-        known = range(min(self.size, table.vocab_size))
-        self._bytes = [table.decode_bytes([token]) for token in known] + [b""] * (self.size - len(known))
+    def _read(self, tokenizer: Any, spellings: Spellings) -> None:
+        backend, known = backend_of(tokenizer), range(min(self.size, len(spellings.texts)))
+        self._bytes = spellings.texts[: self.size] + [b""] * (self.size - len(known))
         special = {token for token, text in enumerate(self._bytes) if not text}.union(self.stop_ids)
         template = str(tokenizer.chat_template)
         for token, added in backend.get_added_tokens_decoder().items():
             # llguidance takes every added token in angle brackets for a special one, `<div>` as well as `<|user|>`.
-            if token in known and (added.special or table.is_special_token(token)):
+            if token in known and (added.special or token in spellings.special):
                 self._bytes[token] = added.content.encode()
                 self._tags.add(token)
                 if added.special or token in self.stop_ids or added.content in template or _BARS(added.content):
