@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cgen.core.reply import Reply
     from cgen.defaults import DEFAULT
-    from cgen.engine import Engine, generate
+    from cgen.engine import Engine, act, generate
     from cgen.errors import BusyError, ClosedError, InvalidCallError, ModelError
     from cgen.guide import Guide
     from cgen_grammars import Dialect, Event, RequestError, ToolCall
@@ -29,6 +29,7 @@ _EXPORTS = {
     "Reply": "cgen.core.reply:Reply",
     "RequestError": "cgen_grammars:RequestError",
     "ToolCall": "cgen_grammars:ToolCall",
+    "act": "cgen.engine:act",
     "dialect": "cgen_grammars.dialects.catalog:find",
     "dialects": "cgen_grammars.dialects.catalog:names",
     "generate": "cgen.engine:generate",
@@ -36,7 +37,7 @@ _EXPORTS = {
 }
 __all__ = [
     "DEFAULT", "BusyError", "ClosedError", "ContextLengthError", "Dialect", "Engine", "Event", "Guide",
-    "InvalidCallError", "ModelError", "Reply", "RequestError", "ToolCall", "dialect", "dialects", "generate",
+    "InvalidCallError", "ModelError", "Reply", "RequestError", "ToolCall", "act", "dialect", "dialects", "generate",
     "register_dialect",
 ]  # fmt: skip
 

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from cgen.agent import Agent, Approve
 from cgen.checkpoint import Checkpoint
 from cgen.core.limits import Limits
 from cgen.core.reply import Reply
@@ -112,6 +113,18 @@ class Engine:
     ) -> AsyncGenerator[Event | Reply, None]:
         """`stream` for asyncio."""
         return self._afollow(messages, tools, options, is_streamed=True, partial_calls=partial_calls)
+
+    def act(
+        self, messages: Messages, tools: Tools, *, max_steps: int = 8, approve: Approve | None = None, **options: Any
+    ) -> Reply:
+        """Generates and runs the calls until the model answers. The reply's `.messages` is the whole conversation."""
+        return Agent(messages, tools, max_steps, approve, options).run(self.generate)
+
+    async def aact(
+        self, messages: Messages, tools: Tools, *, max_steps: int = 8, approve: Approve | None = None, **options: Any
+    ) -> Reply:
+        """`act` for asyncio."""
+        return await Agent(messages, tools, max_steps, approve, options).arun(self.agenerate)
 
     def batch(self, requests: Iterable[Mapping[str, Any]]) -> list[Reply]:
         """Replies, in order, to any number of requests, each the keyword arguments of `generate`.
@@ -257,19 +270,42 @@ def _kinds(is_streamed: bool, partial_calls: bool) -> tuple[str, ...]:
 
 
 _last_engine: Engine | None = None
+_last_device = "auto"
 _loading = threading.Lock()
 
 
 def generate(
-    messages: Messages, tools: Tools = None, *, model: str | os.PathLike[str] = DEFAULT, **options: Any
+    messages: Messages,
+    tools: Tools = None,
+    *,
+    model: str | os.PathLike[str] = DEFAULT,
+    device: str = "auto",
+    **options: Any,
 ) -> Reply:
     """One reply from `model`. The last model's engine is kept, so only the first call loads."""
-    global _last_engine
+    return _kept_engine(model, device, options).generate(messages, tools, **options)
+
+
+def act(
+    messages: Messages,
+    tools: Tools,
+    *,
+    model: str | os.PathLike[str] = DEFAULT,
+    device: str = "auto",
+    max_steps: int = 8,
+    approve: Approve | None = None,
+    **options: Any,
+) -> Reply:
+    """`Engine.act` on the engine that `generate` keeps."""
+    return Agent(messages, tools, max_steps, approve, options).run(_kept_engine(model, device, options).generate)
+
+
+def _kept_engine(model: str | os.PathLike[str], device: str, options: Mapping[str, Any]) -> Engine:
+    global _last_engine, _last_device
     Request.parse(options, {})  # a mistyped option should not wait for a download
     require_unforked()
     with _loading:
-        if _last_engine is None or _last_engine.model != os.fspath(model):
+        if _last_engine is None or (_last_engine.model, _last_device) != (os.fspath(model), device):
             _last_engine = None  # frees the old model first, unless a request still runs on it
-            _last_engine = Engine(model)
-        engine = _last_engine
-    return engine.generate(messages, tools, **options)
+            _last_engine, _last_device = Engine(model, device=device), device
+        return _last_engine

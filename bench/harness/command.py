@@ -13,20 +13,10 @@ import cgen
 from bench.peers import llama_cpp
 from cgen.bench import BenchError, machine
 from cgen.bench.machine import caption  # noqa: F401
+from cgen.cli.arguments import natural as natural
+from cgen.cli.arguments import positive
 
 RUNS = Path(__file__).parents[1] / "runs"
-
-
-def natural(text: str) -> int:
-    if int(text) < 0:
-        raise ValueError(text)
-    return int(text)
-
-
-def positive(text: str) -> int:
-    if not natural(text):
-        raise ValueError(text)
-    return int(text)
 
 
 def parser(name: str, description: str | None) -> argparse.ArgumentParser:

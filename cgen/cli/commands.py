@@ -1,35 +1,30 @@
 """The `cgen` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
 import argparse
+import contextlib
 import io
 import json
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
 
-from cgen.defaults import DEFAULT
+from cgen.cli.arguments import LIMITS, build_parser
 
-LIMITS = {
-    "max_context": "most tokens in one request",
-    "kv_memory": "bytes for the KV cache",
-    "prefix_cache_tokens": "tokens of finished requests kept for reuse",
-    "threads": "CPU threads",
-    "max_batch": "most requests in one pass",
-    "max_queue": "most requests that wait",
-}
+if TYPE_CHECKING:
+    from cgen.engine import Engine
+    from cgen_grammars import Tool
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     from cgen.errors import ModelError
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a pipe's own encoding may not hold the reply
     try:
-        options.command(options)
+        _COMMANDS[options.command](options)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # the reader has seen enough
@@ -43,21 +38,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> None:
     from cgen.cli.tool_file import read_tools
-    from cgen.core.request import Request
-    from cgen_grammars import Turn
 
-    tools = read_tools(options.tools) if options.tools else ()
-    settings = {name: getattr(options, name) for name in ("tool_choice", "max_tokens", "temperature", "seed")}
-    Turn.of(tools, Request.parse(settings, {}).tool_choice)  # bad input should not wait for the model
-    messages = [{"role": "system", "content": options.system}] if options.system else []
-    messages.append({"role": "user", "content": options.question})
+    tools = read_tools(options.tools)
+    if options.requests:
+        return _run_requests(options, tools)
+    if options.out:
+        raise ValueError("--out: it goes with --requests")
+    settings = _request_options(options, tools)
+    question = _standard_input().read().strip("\n") if options.question == "-" else options.question
+    if options.question == "-" and not question.strip():
+        raise ValueError("standard input holds no question")
+    messages = [*_opening(options), {"role": "user", "content": question}]
 
     from rich.console import Console
 
     from cgen.cli.terminal import explain, print_stream
-    from cgen.engine import Engine
 
-    with Engine(options.model, **_engine_options(options)) as engine:
+    with _load(options) as engine:
         if options.json or options.explain:
             reply = engine.generate(messages, tools, **settings)
         else:
@@ -68,6 +65,41 @@ def _run(options: argparse.Namespace) -> None:
         print(json.dumps(reply.message, ensure_ascii=False))
     if reply.finish_reason == "length":
         print(f"cgen: the reply was cut off after {reply.usage.completion_tokens} tokens", file=sys.stderr)
+
+
+def _run_requests(options: argparse.Namespace, tools: "tuple[Tool, ...]") -> None:
+    from cgen.cli.request_file import RequestFile
+
+    if options.explain:
+        raise ValueError("--explain: it shows one question, and does not go with --requests")
+    setting = [options.model, options.revision, options.dialect, _template(options), options.quantize]
+    requests = RequestFile(options.requests, _opening(options), tools, _request_options(options), setting)
+    requests.answer(lambda: _load(options), options.out)
+
+
+def _chat(options: argparse.Namespace) -> None:
+    from cgen.cli.tool_file import read_tools
+    from cgen_grammars import prepare_tools
+
+    tools = read_tools(options.tools)
+    with contextlib.ExitStack() as stack:
+        if options.mcp:
+            from cgen.cli.mcp_tools import connect
+
+            tools = prepare_tools([*tools, *stack.enter_context(connect(options.mcp))])
+        settings = _request_options(options, tools)
+        from cgen.cli.chat import Chat
+
+        _standard_input()
+        engine = stack.enter_context(_load(options))
+        Chat(engine, tools, _opening(options), settings, options.max_steps, asks=not options.yes).run()
+
+
+def _bench(options: argparse.Namespace) -> None:
+    _request_options(options)
+    from cgen.cli.bench import bench
+
+    bench(options, _engine_options(options))
 
 
 def _serve(options: argparse.Namespace) -> None:
@@ -93,7 +125,7 @@ def _quantize(options: argparse.Namespace) -> None:
 def _check(options: argparse.Namespace) -> None:
     from cgen.cli.tool_file import read_tools
 
-    tools = read_tools(options.tools) if options.tools else ()
+    tools = read_tools(options.tools)
     from cgen.cli.check import check
 
     for line in check(options.model, tools, options.dialect, _template(options), options.revision):
@@ -124,71 +156,53 @@ def _grammar(options: argparse.Namespace) -> None:
             print(f"cgen: the grammar leaves {', '.join(keywords)} in {tool.name!r} for you to check", file=sys.stderr)
 
 
+def _standard_input() -> TextIO:
+    """Set to read a pipe as a text file: UTF-8, with any line ends."""
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    return sys.stdin
+
+
+def _opening(options: argparse.Namespace) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": options.system}] if options.system else []
+
+
+def _request_options(options: argparse.Namespace, tools: "tuple[Tool, ...] | None" = None) -> dict[str, Any]:
+    """Checked, with the `tools` if they are known: bad input should not wait for the model."""
+    from cgen.core.request import Request
+    from cgen_grammars import Turn
+
+    settings = _given(options, "tool_choice", "max_tokens", "temperature", "seed", "reasoning_effort")
+    request = Request.parse(settings, {})
+    if tools is not None:
+        _ = Turn.of(tools, request.tool_choice).schemas
+    return settings
+
+
+def _load(options: argparse.Namespace) -> "Engine":
+    from cgen.engine import Engine
+
+    return Engine(options.model, **_engine_options(options))
+
+
 def _template(options: argparse.Namespace) -> str | None:
     return options.chat_template and options.chat_template.read_text(encoding="utf-8-sig")
 
 
 def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
-    names = ["revision", "device", "dialect", "quantize", *LIMITS]
-    return {"chat_template": _template(options)} | {
-        name: value for name in names if (value := getattr(options, name, None)) is not None
-    }
+    return {"chat_template": _template(options)} | _given(options, "revision", "device", "dialect", "quantize", *LIMITS)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="cgen", description="Tool calls that always parse, from FP8 models.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    run = commands.add_parser("run", help="answer one question")
-    serve = commands.add_parser("serve", help="serve OpenAI's and Anthropic's protocols")
-    quantize = commands.add_parser("quantize", help="write a compressed-tensors FP8-Dynamic checkpoint")
-    check = commands.add_parser("check", help="report how a model would run, without loading its weights")
-    grammar = commands.add_parser("grammar", help="print a model's tool-call grammar for another llguidance engine")
-    functions = {run: _run, serve: _serve, quantize: _quantize, check: _check, grammar: _grammar}
-    for command, function in functions.items():
-        command.set_defaults(command=function)
-        command.add_argument("--revision", metavar="REV", help="a commit, tag or branch of a hub model")
+def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
 
-    run.add_argument("question")
-    for command in (quantize, check, grammar):
-        command.add_argument("model", help="a hub name or a folder")
-    quantize.add_argument("folder", help="a folder that does not exist yet")
-    for command in (run, check, grammar):
-        command.add_argument(
-            "--tools", type=Path, required=command is grammar, metavar="FILE", help="OpenAI or MCP tools as JSON"
-        )
-    for command in (run, grammar):
-        command.add_argument("--tool-choice", metavar="C", help="auto (the default), none, required or a tool's name")
-    grammar.add_argument("--one-call", action="store_true", help="end the turn after one call")
-    grammar.add_argument("--reasoning", choices=["optional", "open", "off"], help="default: as the template leaves it")
-    run.add_argument("--system", metavar="TEXT", help="a system message")
-    run.add_argument("--max-tokens", type=int, metavar="N")
-    run.add_argument("--temperature", type=float, metavar="T")
-    run.add_argument("--seed", type=int, metavar="N")
-    run.add_argument("--json", action="store_true", help="print only the assistant message")
-    run.add_argument("--explain", action="store_true", help="show the prompt, each token's origin and the parsed calls")
-    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    serve.add_argument("--port", type=int, default=8000, help="default: %(default)s")
-    serve.add_argument(
-        "--api-key",
-        action="extend",
-        nargs="+",
-        metavar="KEY",
-        help="one or more; default: $CGEN_API_KEY and the comma-separated $CGEN_API_KEYS, which other users cannot see",
-    )
-    serve.add_argument(
-        "--served-model-name", nargs="+", metavar="NAME", help="names that the model answers to; default: its own"
-    )
-    serve.add_argument("--allow-unauthenticated", action="store_true", help="listen beyond loopback without a key")
-    for command in (run, serve, check, grammar):
-        command.add_argument("--dialect", metavar="NAME", help="default: found from the chat template")
-        command.add_argument("--chat-template", type=Path, metavar="FILE", help="replaces the model's own")
-    for command in (run, serve):
-        command.add_argument("--model", default=DEFAULT, help="a hub name or a folder; default: %(default)s")
-        command.add_argument("--device", help="auto (the default), cpu, cuda or cuda:N")
-        command.add_argument(
-            "--no-quantize", dest="quantize", action="store_false", help="keep the model's own precision"
-        )
-    for name, meaning in LIMITS.items():
-        for command in (run, serve) if name in ("max_context", "kv_memory", "threads") else (serve,):
-            command.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
-    return parser
+
+_COMMANDS = {
+    "run": _run,
+    "chat": _chat,
+    "serve": _serve,
+    "bench": _bench,
+    "quantize": _quantize,
+    "check": _check,
+    "grammar": _grammar,
+}

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from cgen.core.reply import Reply
-from cgen_grammars import Event, Prompt
+from cgen_grammars import Event, Prompt, ToolCall
 
 # The brackets stand in for the colours where there are none.
 MARKS = {"forced": ("cyan", "«", "»"), "drafted": ("green", "‹", "›"), "sampled": ("bold yellow", "", "")}
@@ -25,11 +25,15 @@ def print_stream(items: Iterable[Event | Reply]) -> Reply:
             print(file=open_line)
         open_line = stream
         if isinstance(item, Event) and item.tool_call:
-            print(printable(f"{item.tool_call.function.name}({item.text})"), flush=True)
+            print(call_line(item.tool_call), flush=True)
         elif stream:
             print(printable(item.text), end="", file=stream, flush=True)
     assert isinstance(item, Reply)
     return item
+
+
+def call_line(call: ToolCall) -> str:
+    return printable(f"{call.function.name}({call.function.arguments})")
 
 
 def explain(console: Console, prompt: Prompt, reply: Reply) -> None:

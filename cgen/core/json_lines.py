@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,8 @@ class ResultFile:
     """Grows a line at a time. Nothing is written to it before the first `append`."""
 
     def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_file():
+            raise RequestError(f"{path}: results need a plain file")
         self.path = path
         content = path.read_bytes() if path.exists() else b""
         last = content.rpartition(b"\n")[2]
@@ -43,8 +47,21 @@ class ResultFile:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("ab") as file:
             file.truncate(self._size)
-            self._size += file.write(b"\n" * self._lacks_line_end + json.dumps(entry).encode() + b"\n")
+            self._size += file.write(b"\n" * self._lacks_line_end + _line(entry))
         self._lacks_line_end = False
+
+    def replace(self, entries: Iterable[dict[str, Any]]) -> None:
+        """The last write. A kill leaves either the old lines or the new."""
+        target = self.path.resolve()
+        draft = target.with_name(f".{target.name}.partial")
+        with draft.open("wb") as file:
+            file.writelines(map(_line, entries))
+        shutil.copymode(target, draft)
+        draft.replace(target)
+
+
+def _line(entry: dict[str, Any]) -> bytes:
+    return json.dumps(entry).encode() + b"\n"
 
 
 def _is_cut_short(line: bytes) -> bool:

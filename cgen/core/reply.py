@@ -1,5 +1,7 @@
 """A finished sequence as callers see it."""
 
+import functools
+import json
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
@@ -61,6 +63,15 @@ class Reply:
     text: str = field(repr=False)
     tokens: list[Token] = field(repr=False)  # those of `text`
     logprobs: list[Logprob] | None = field(repr=False)  # one for each of `tokens`
+    messages: list[Any] = field(default_factory=list, repr=False)  # from `act`: the whole conversation
+    _answer_schema: Any = field(default=None, repr=False, compare=False)
+
+    @functools.cached_property
+    def parsed(self) -> Any:
+        """A whole answer to a `response_format`, as an instance of the pydantic model or as JSON data; else None."""
+        if self._answer_schema is None or self.content is None or self.finish_reason != "stop":
+            return None
+        return getattr(self._answer_schema, "model_validate_json", json.loads)(self.content)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -99,6 +110,7 @@ class Reply:
             logprobs=[_logprob(pick, sequence.request.top_logprobs, vocabulary) for pick in picks]
             if has_logprobs
             else None,
+            _answer_schema=sequence.request.answer[0],
         )
 
 

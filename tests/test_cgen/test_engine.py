@@ -21,12 +21,17 @@ def test_a_function_is_called_and_its_result_goes_back():
     reply = cgen.generate(messages, [set_fan], model=SMALL, tool_choice="set_fan")
     (call,) = reply.tool_calls
     assert (reply.finish_reason, reply.content, call.type) == ("tool_calls", None, "function")
-    result = set_fan(**json.loads(call.function.arguments))
+    result = call.run()
+    assert result == set_fan(**json.loads(call.function.arguments))
     messages += [json.loads(json.dumps(reply.message)), {"role": "tool", "tool_call_id": call.id, "content": result}]
     answer = cgen.generate(messages, [set_fan], model=SMALL, tool_choice="none", max_tokens=8)
     assert answer.content
     again = cgen.generate(messages, [set_fan], model=SMALL, tool_choice="none", max_tokens=1)
     assert again.usage.cached_tokens > 0  # the same engine served both
+
+    outcome = cgen.act("Turn the fan up.", [set_fan], model=SMALL, tool_choice="set_fan", max_steps=1, max_tokens=30)
+    assert [message["role"] for message in outcome.messages] == ["user", "assistant", "tool", "assistant"]
+    assert outcome.messages[2]["content"] == result and outcome.content
 
 
 @pytest.mark.parametrize("name", cgen.dialects())
@@ -98,7 +103,7 @@ def test_an_answer_follows_a_pydantic_response_format(engine):
         is_wet: bool
 
     reply = engine.generate(ask("Is the sea wet?"), response_format=Verdict, seed=1, **HOT)
-    assert Verdict.model_validate_json(reply.content)
+    assert reply.parsed == Verdict.model_validate_json(reply.content)
 
 
 def test_json_mode_shows_no_schema_and_drops_none_that_is_given(engine):
@@ -107,7 +112,7 @@ def test_json_mode_shows_no_schema_and_drops_none_that_is_given(engine):
     assert '"type"' not in engine.render(ask("Grade?"), response_format={"type": "json_object"}).text
     assert "An exam's grade." in engine.render(ask("Grade?"), response_format=described).text
     reply = engine.generate(ask("Grade?"), response_format={"type": "json_object", "schema": schema})
-    assert json.loads(reply.content) == {"grade": "A1"}
+    assert reply.parsed == json.loads(reply.content) == {"grade": "A1"}
 
 
 @pytest.mark.parametrize("temperature", [1e-320, 1e39, 1e308])

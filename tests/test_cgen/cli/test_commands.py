@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 import subprocess
@@ -43,6 +44,16 @@ def test_run_says_when_a_reply_is_cut_off(run):
         "",
         "cgen: the reply was cut off after 3 tokens\n",
     )
+
+
+def test_run_reads_its_question_from_standard_input(tiny_folder, monkeypatch, capsys):
+    arguments = ["run", "-", "--model", str(tiny_folder), "--explain", "--max-tokens", "1"]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\ufeffCafé\r\nopen?\r\n".encode()), "latin-1"))
+    assert main(arguments) == 0
+    assert "user\nCafé\nopen?<|im_end|>" in capsys.readouterr().out
+    monkeypatch.setattr("sys.stdin", io.StringIO(" \n"))
+    assert main(arguments) == 1
+    assert "no question" in capsys.readouterr().err
 
 
 def test_explain_shows_the_prompt_the_origins_and_the_call(run, monkeypatch):
@@ -101,9 +112,29 @@ def test_a_tool_file_reads_the_same_however_it_was_saved(content, encoding, tmp_
     assert [(each.name, each.parameters) for each in read_tools(path)] == [("set_fan", FAN["function"]["parameters"])]
 
 
+def test_a_tool_file_may_hold_comments_and_trailing_commas(tmp_path):
+    (path := tmp_path / "tools.jsonc").write_text(
+        '// mine\n[{"name": "a", /* é */ "description": "//,] /*x*/",},] // end'
+    )
+    assert [(each.name, each.description) for each in read_tools(path)] == [("a", "//,] /*x*/")]
+
+
+def test_a_python_file_gives_its_own_public_functions(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    code = "from functools import cache\nfrom os.path import join\n"
+    code += "@cache\ndef a(): ...\nasync def b(): ...\ndef _c(): ...\n"
+    (path := tmp_path / "json.py").write_text(code + "if __name__ == '__main__': exit()")
+    assert [each.name for each in read_tools(path)] == ["a", "b"]
+    path.write_text(code + "__all__ = ['b']")
+    assert [each.name for each in read_tools(path)] == ["b"]
+    path.write_text(code + "1 / 0")
+    with pytest.raises(ValueError, match=r"json\.py, line 7: ZeroDivisionError"):
+        read_tools(path)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b'[\n{"name": "a"},\n}', "line 3, column 1"), (b'["caf\xe9"]', "byte 5"), (b"[{}]", "name"), (b"[" * 10**5, "")],
+    [(b'[\n{"name": "a"}\n}', "line 3, column 1"), (b'["caf\xe9"]', "byte 5"), (b"[{}]", "name"), (b"[" * 10**5, "")],
     ids=["comma", "latin-1", "nameless", "deep"],
 )
 def test_a_bad_tool_file_is_named_with_the_place(content, cause, tmp_path):
