@@ -54,7 +54,7 @@ class Request(BaseModel):
         """`defaults` are the model's own sampling settings."""
         if unknown := [name for name in options if name not in cls.model_fields]:
             raise RequestError(f"{unknown[0]}: unknown option; the options are {', '.join(cls.model_fields)}")
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {name: value for name, value in options.items() if value is not None and not _is_no_limit(name, value)}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
         try:
@@ -124,6 +124,11 @@ class Request(BaseModel):
             reasoning=prompt.reasoning,
             builtin_tools=prompt.builtin_tools,
         )
+
+
+def _is_no_limit(name: str, value: Any) -> bool:
+    """As the clients of llama.cpp and LM Studio say it."""
+    return name in ("max_tokens", "max_completion_tokens") and value == -1
 
 
 def first_problem(error: pydantic.ValidationError) -> str:

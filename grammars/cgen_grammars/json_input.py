@@ -8,12 +8,17 @@ from typing import Any
 from cgen_grammars.errors import RequestError
 
 
-def json_text(value: Any, field: str) -> str:
-    """`value` as JSON, keys in their order. SDK objects and dataclasses count as their fields."""
+def json_text(value: Any, field: str, *, mend: bool = False) -> str:
+    """`value` as JSON, keys in their order. SDK objects and dataclasses count as their fields.
+
+    `mend` turns half of a surrogate pair, as a client leaves when it cuts a text, into U+FFFD.
+    """
     try:
         text = json.dumps(value, ensure_ascii=False, default=_fields)
         text.encode()
     except UnicodeEncodeError:
+        if mend:
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         raise RequestError(f"{field}: holds a lone surrogate, which is not valid Unicode") from None
     except RecursionError:
         raise RequestError(f"{field}: is nested too deeply") from None
@@ -22,8 +27,8 @@ def json_text(value: Any, field: str) -> str:
     return text
 
 
-def plain_copy(value: Any, field: str) -> Any:
-    return json.loads(json_text(value, field))
+def plain_copy(value: Any, field: str, *, mend: bool = False) -> Any:
+    return json.loads(json_text(value, field, mend=mend))
 
 
 def given_fields(value: Any, field: str) -> dict[str, Any]:
@@ -39,7 +44,7 @@ def given_fields(value: Any, field: str) -> dict[str, Any]:
 def given_text(value: Any, field: str) -> str:
     if not isinstance(value, str):
         raise RequestError(f"{field}: must be a string, not {type(value).__name__}")
-    return str(plain_copy(value, field))
+    return str(plain_copy(value, field, mend=True))
 
 
 def _fields(value: Any) -> dict[str, Any]:

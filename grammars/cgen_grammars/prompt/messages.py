@@ -9,6 +9,7 @@ from typing import Any
 from cgen_grammars.errors import ContextLengthError, RequestError
 from cgen_grammars.json_input import given_fields, given_text, json_text, plain_copy
 from cgen_grammars.prompt import wording
+from cgen_grammars.tools.tool import CUSTOM_INPUT
 
 _ROLES = {
     "system": "system",
@@ -22,7 +23,9 @@ _LEAST_LENGTH = 64  # that a message counts for, since even an empty one takes t
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # The key that holds the text, for each kind of part.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_MEDIA_PARTS = ("image_url", "image", "input_audio", "audio", "video_url", "file")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_MEDIA_PARTS = ("image_url", "image", "input_image", "input_audio", "audio", "video_url", "file", "input_file")
+_MEDIA_KEYS = ("mimeType", "source", "image_url", "file_data", "file_id")
 
 
 @dataclass(frozen=True)
@@ -130,11 +133,15 @@ def _message(fields: dict[str, Any], where: str) -> Message:
     content = fields.get("content", fields.get("refusal", ""))
     is_json = role == "tool" and _is_data(content)
     reasoning_key = next((key for key in _REASONING_KEYS if key in fields), _REASONING_KEYS[0])
+    if is_json:
+        text, reasoning = json_text(content, f"{where}.content", mend=True), ""
+    else:
+        text, reasoning = read_content(content, role, f"{where}.content")
     return Message(
         role=role,
-        content=json_text(content, f"{where}.content") if is_json else _text(content, f"{where}.content"),
-        reasoning=given_text(fields.get(reasoning_key, ""), f"{where}.{reasoning_key}"),
-        calls=tuple(_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        content=text,
+        reasoning=given_text(fields.get(reasoning_key, ""), f"{where}.{reasoning_key}") or reasoning,
+        calls=tuple(read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
         name=given_text(fields.get("name", ""), f"{where}.name"),
         call_id=given_text(fields.get("tool_call_id", ""), f"{where}.tool_call_id"),
         is_json=is_json,
@@ -152,35 +159,46 @@ def _is_part(item: Any) -> bool:
     fields = item if isinstance(item, Mapping) else getattr(item, "__dict__", {})
     kind = fields.get("type")
     if kind in _MEDIA_PARTS:
-        return kind in fields or "mimeType" in fields  # a listing's {"type": "file", "name": ...} is data
+        return any(key in fields for key in (kind, *_MEDIA_KEYS))  # a listing's {"type": "file", "name": ...} is data
     return isinstance(kind, str) and kind in _TEXT_PARTS and _TEXT_PARTS[kind] in fields
 
 
-def _text(content: Any, where: str) -> str:
-    if isinstance(content, list | tuple):
-        return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
-    return given_text(content, where)
+def read_content(content: Any, role: str, where: str) -> tuple[str, str]:
+    """The text and the reasoning in a string or a list of parts."""
+    if not isinstance(content, list | tuple):
+        return given_text(content, where), ""
+    parts = [read_part(part, role, f"{where}[{index}]") for index, part in enumerate(content)]
+    return "\n".join(text for text, _ in parts if text), "\n".join(reasoning for _, reasoning in parts if reasoning)
 
 
-def _part_text(part: Any, where: str) -> str:
+def read_part(part: Any, role: str, where: str) -> tuple[str, str]:
+    """A part's text or its reasoning. A user can take back an image, but a tool's would end the conversation."""
     fields = given_fields(part, where)
-    key = _TEXT_PARTS.get(given_text(fields.get("type"), f"{where}.type"))
-    if key is None:
-        raise RequestError(f"{where}.type: only text parts are supported, not {fields['type']!r}")
-    return given_text(fields.get(key), f"{where}.{key}")
+    kind = given_text(fields.get("type"), f"{where}.type")
+    if key := _TEXT_PARTS.get(kind):
+        return given_text(fields.get(key), f"{where}.{key}"), ""
+    if role == "assistant" and kind in _REASONING_PARTS:
+        key = kind if kind in fields else "text"
+        return "", read_content(fields.get(key, ""), "reasoning", f"{where}.{key}")[0]
+    if role == "tool":
+        return wording.NO_MEDIA.format(kind=kind.removeprefix("input_").removesuffix("_url")), ""
+    raise RequestError(f"{where}.type: only text parts are supported, not {kind!r}")
 
 
-def _call(call: Any, where: str) -> PastCall:
+def read_call(call: Any, where: str) -> PastCall:
     fields = given_fields(call, where)
     call_id = given_text(fields.get("id", ""), f"{where}.id")
-    if fields.get("type", "function") != "function":
-        raise RequestError(f"{where}.type: only function calls are supported, not {fields['type']!r}")
-    if "function" in fields:
-        where = f"{where}.function"
-        fields = given_fields(fields["function"], where)
+    kind = fields.get("type", "function")
+    if kind not in ("function", "custom"):
+        raise RequestError(f"{where}.type: only function and custom calls are supported, not {kind!r}")
+    if kind in fields:
+        where = f"{where}.{kind}"
+        fields = given_fields(fields[kind], where)
     name = given_text(fields.get("name", ""), f"{where}.name")
     if not name:
         raise RequestError(f"{where}.name: a call needs the name of its tool")
+    if kind == "custom":
+        return PastCall(name, {CUSTOM_INPUT: given_text(fields.get("input"), f"{where}.input")}, call_id)
     return PastCall(name, _arguments(fields.get("arguments", {}), f"{where}.arguments"), call_id)
 
 
@@ -190,7 +208,7 @@ def _arguments(arguments: Any, where: str) -> dict[str, Any]:
             arguments = json.loads(arguments.strip() or "{}")
         except (ValueError, RecursionError) as error:
             raise RequestError(f"{where}: is not valid JSON: {error}") from None
-    arguments = plain_copy({} if arguments is None else arguments, where)
+    arguments = plain_copy({} if arguments is None else arguments, where, mend=True)
     if not isinstance(arguments, dict):
         raise RequestError(f"{where}: must be a JSON object, not {type(arguments).__name__}")
     return arguments

@@ -14,8 +14,10 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DynamicAnchor
 
 from cgen_grammars.errors import RequestError
-from cgen_grammars.schema.budget import spend
+from cgen_grammars.schema import lark
+from cgen_grammars.schema.budget import OverBudgetError, spend
 from cgen_grammars.schema.pattern import to_python
+from cgen_grammars.tools.tool import LARK_KEYWORD
 
 MAX_DEPTH = 100  # of subschemas; a reference starts again from zero
 
@@ -37,7 +39,7 @@ _COUNTS = {end + noun for end in ("min", "max") for noun in ("Length", "Items", 
 _NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _KEYWORDS = _ONE_SCHEMA | _SCHEMA_LISTS | _SCHEMA_MAPS | _COUNTS | _NUMBERS
-_KEYWORDS |= {"type", "enum", "const", "pattern", "format", "required", "dependentRequired", "uniqueItems"}
+_KEYWORDS |= {"type", "enum", "const", "pattern", "format", "required", "dependentRequired", "uniqueItems", LARK_KEYWORD}
 
 
 def _id_of(schema: Any) -> str | None:
@@ -130,6 +132,8 @@ class _Normalizer:
             return {read_key(key, path): self.schema(sub, resolver, f"{path}/{key}", depth) for key, sub in entries}
         if keyword in _COUNTS or keyword in _NUMBERS:
             return self.number(keyword, value, path)
+        if keyword == LARK_KEYWORD:
+            return self.grammar(self.text(value, path))
         match keyword:
             case "required":
                 return self.keys(value, path)
@@ -195,6 +199,15 @@ class _Normalizer:
             return to_python(self.expect(value, str, path, "a string"))
         except re.error as error:
             raise self.refuse(path, f"is not a regular expression: {error}") from error
+
+    def grammar(self, text: str) -> str:
+        try:
+            lark.to_pattern(text)
+        except OverBudgetError:
+            raise
+        except ValueError as error:
+            raise self.refuse("the grammar", f"cannot be used: {error}") from error
+        return text
 
     def reference(self, uri: Any, resolver: Any, path: str) -> str:
         spend(30 + len(self.text(uri, f"{path}/$ref")))

@@ -13,11 +13,13 @@ from fractions import Fraction
 from typing import Any
 
 from cgen_grammars.errors import RequestError
+from cgen_grammars.schema import lark
 from cgen_grammars.schema.budget import spend
 from cgen_grammars.schema.formats import FORMATS
 from cgen_grammars.schema.normalize import TYPES
 from cgen_grammars.schema.pattern import least_length, matches
 from cgen_grammars.schema.validate import find_error, is_integer
+from cgen_grammars.tools.tool import LARK_KEYWORD
 
 _MAX_BRANCHES = 256  # of unions multiplied together; a union past this is left to the check
 _JOINERS = frozenset({"$ref", "$defs", "allOf", "anyOf", "oneOf"})  # settled by making branches
@@ -200,6 +202,7 @@ class _Builder:
         self.left_out.update(*(_NO_SHAPE.intersection(clause) for clause in branch))
         if "string" in types:
             self.left_out.update(["format"] if "regex" in _values(branch, "format") else [])
+            self.left_out.update([LARK_KEYWORD] if _values(branch, LARK_KEYWORD) else [])
             yield from _text(branch)
         if "integer" in types:
             self.left_out.update(["multipleOf"] if len(set(_values(branch, "multipleOf"))) > 1 else [])
@@ -312,6 +315,7 @@ def _constant(value: Any, may_be_float: bool = True) -> Option:
 
 def _text(branch: Branch) -> Iterator[Text]:
     patterns = _values(branch, "pattern") + [FORMATS[name] for name in _values(branch, "format") if name in FORMATS]
+    patterns += map(lark.to_pattern, _values(branch, LARK_KEYWORD))
     least, most = _limits(branch, "Length")
     if most is None or least <= most:
         yield Text(tuple(dict.fromkeys(patterns)), least, most)

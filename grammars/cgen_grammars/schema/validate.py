@@ -17,9 +17,11 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
+from cgen_grammars.schema import lark
 from cgen_grammars.schema.budget import OverBudgetError, budget, spend
 from cgen_grammars.schema.formats import FORMATS
 from cgen_grammars.schema.pattern import matches, to_python
+from cgen_grammars.tools.tool import LARK_KEYWORD
 
 Errors = Iterator[ValidationError]
 
@@ -45,6 +47,11 @@ def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Errors:
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Errors:
     if isinstance(value, str) and not matches(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _lark(validator: Any, grammar: str, value: Any, schema: Any) -> Errors:
+    if isinstance(value, str) and not lark.accepts(grammar, value):
+        yield ValidationError(f"{value!r} does not match the grammar")
 
 
 def _format(validator: Any, name: str, value: Any, schema: Any) -> Errors:
@@ -148,6 +155,7 @@ _Validator: Any = validators.extend(
         "multipleOf": _multiple_of,
         "pattern": _pattern,
         "format": _format,
+        LARK_KEYWORD: _lark,
         "enum": _enum,
         "const": _const,
         "uniqueItems": _unique_items,

@@ -7,12 +7,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from llguidance import regex_to_lark
+
 from cgen_grammars.cache import cached
 from cgen_grammars.errors import RequestError
 from cgen_grammars.json_input import given_fields, given_text, json_text
 
 MAX_TOOLS = 1024
 MAX_NAME_LENGTH = 256
+CUSTOM_INPUT = "input"  # the one argument of a custom tool
+LARK_KEYWORD = "x-lark"  # in the schema of a string
 _SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")
 
 
@@ -67,16 +71,37 @@ def _prepare(source: Any, where: str) -> Tool:
 
         plain = _prepare(declare(source), where)
         return replace(plain, source=source, _plain=plain)
-    declaration = _declaration(source, where)
-    name = _check(declaration, where)
-    return _interned(json_text(declaration, f"tool {name!r}"))
-
-
-def _declaration(source: Any, where: str) -> dict[str, Any]:
     is_mcp_object = hasattr(source, "inputSchema") and hasattr(source, "__dict__")
     fields = given_fields(vars(source) if is_mcp_object else source, where)
-    if fields.get("type", "function") != "function":
-        raise RequestError(f"{where}.type: only function tools are supported, not {fields['type']!r}")
+    declaration, grammar = _custom(fields, where) if is_custom(fields) else (_declaration(fields, where), None)
+    name = _check(declaration, where)
+    return _interned(json_text(declaration, f"tool {name!r}"), grammar)
+
+
+def is_custom(fields: Mapping[str, Any]) -> bool:
+    """Whether this is OpenAI's tool of one free text. Anthropic gives the same type to a tool with a schema."""
+    return fields.get("type") == "custom" and "input_schema" not in fields
+
+
+def _custom(fields: dict[str, Any], where: str) -> tuple[dict[str, Any], str | None]:
+    """A function of one string, and that string's Lark grammar. Not every template prints an unknown keyword."""
+    fields = given_fields(fields.get("custom", fields), f"{where}.custom")
+    text, grammar = {"type": "string"}, None
+    form = given_fields(fields.get("format", {"type": "text"}), f"{where}.format")
+    match form.get("grammar", form):
+        case {"syntax": "lark" | "regex" as syntax, "definition": str(definition)}:
+            text["description"] = f"Must match this {syntax} grammar:\n{definition}"
+            definition = given_text(definition, f"{where}.format")
+            grammar = definition if syntax == "lark" else f"start: /{regex_to_lark(definition, '')}/"
+        case _ if form.get("type") != "text":
+            raise RequestError(f'{where}.format: use text, or a grammar with a definition in "lark" or "regex" syntax')
+    parameters = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+    return _declaration(fields | {"type": "function", "parameters": parameters}, where), grammar
+
+
+def _declaration(fields: dict[str, Any], where: str) -> dict[str, Any]:
+    if fields.get("type", "function") not in ("function", "custom"):
+        raise RequestError(f"{where}.type: only function and custom tools are supported, not {fields['type']!r}")
     if "function" in fields:
         return given_fields(fields["function"], f"{where}.function")
     declaration: dict[str, Any] = {key: fields[key] for key in ("name", "description") if key in fields}
@@ -98,7 +123,7 @@ def _check_name(name: Any, where: str) -> str:
     if name is None:
         raise RequestError(f"{where}.name: a tool needs a name")
     text = given_text(name, f"{where}.name")
-    if not 0 < len(text) <= MAX_NAME_LENGTH or not text.isprintable() or text != text.strip():
+    if not 0 < len(text) <= MAX_NAME_LENGTH or not name.isprintable() or text != text.strip():
         raise RequestError(
             f"{where}.name: {text[:MAX_NAME_LENGTH]!r} must be 1 to {MAX_NAME_LENGTH} printable characters, "
             "with no space at either end"
@@ -107,9 +132,12 @@ def _check_name(name: Any, where: str) -> str:
 
 
 @cached
-def _interned(text: str) -> Tool:
-    """The one Tool for a declaration's JSON text."""
+def _interned(text: str, grammar: str | None) -> Tool:
+    """The one Tool for a declaration's JSON text, and for the grammar of a custom tool."""
     declaration = json.loads(text)
-    tool = Tool(declaration["name"], declaration.get("description", ""), declaration.get("parameters", {}), declaration)
+    parameters = declaration.get("parameters", {})
+    if grammar is not None:
+        parameters = parameters | {"properties": {CUSTOM_INPUT: {"type": "string", LARK_KEYWORD: grammar}}}
+    tool = Tool(declaration["name"], declaration.get("description", ""), parameters, declaration)
     _ = tool.schema_text  # so that the cache weighs it
     return tool

@@ -32,7 +32,6 @@ def nested(depth):
         (b'{"seed": ' + b"1" * 5000 + b"}", "not valid JSON"),
         (b"[]", "object"),
         (b'{"\\ud800": 1}', "unknown field"),
-        (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', "surrogate"),
         (nested(MAX_DEPTH), "messages"),
         (nested(MAX_DEPTH + 1), "nested"),
         (nested(100_000), "nested"),

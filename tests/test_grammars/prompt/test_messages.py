@@ -80,7 +80,6 @@ def test_sdk_objects_are_messages():
         (USER | {"role": ["user"]}, ".role"),
         ({"role": "user"}, ".content"),
         (USER | {"content": 3}, ".content"),
-        (USER | {"content": "a\ud83d"}, ".content"),
         (USER | {"content": ["Hi."]}, ".content[0]"),
         (USER | {"content": [{"type": "text"}]}, ".content[0].text"),
         (USER | {"content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}, ".content[0].type"),
@@ -92,16 +91,55 @@ def test_sdk_objects_are_messages():
         (calling(3), ".tool_calls[0].id"),
         *[
             (calling("a", arguments=arguments), ".tool_calls[0].function.arguments")
-            for arguments in ('{"a": "cut', "[1]", '{"a": "\\ud800"}', "[" * 100_000, {"a": {1}})
+            for arguments in ('{"a": "cut', "[1]", "[" * 100_000, {"a": {1}})
         ],
         (result(None), ".tool_call_id"),
         (result("a", {"rows": object()}), ".content"),
-        (result("a", [{"type": "image", "data": "", "mimeType": "image/png"}]), ".content[0].type"),
+        (USER | {"content": [{"type": "thinking", "thinking": "Hm."}]}, ".content[0].type"),
     ],
 )
 def test_errors_name_the_field(message, field):
     with pytest.raises(RequestError, match="^" + re.escape(f"messages[2]{field}: ")):
         prepare_messages([USER, calling("a"), message])
+
+
+def test_a_string_is_one_message_from_the_user():
+    assert prepare_messages("Hi.") == prepare_messages([USER])
+
+
+def test_half_an_emoji_is_replaced_wherever_it_stands():
+    cut, whole = "a\ud83d", "\ud83d\ude00"
+    history = [USER | {"content": cut + "b" + whole}, calling("a", arguments='{"k": "\\ud83d"}'), result("a", [cut])]
+    question, turn, answer = prepare_messages(history)
+    assert (question.content, turn.calls[0].arguments, answer.content) == ("a\ufffdb😀", {"k": "\ufffd"}, '["a\ufffd"]')
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        {"type": "image", "data": "AAAA", "mimeType": "image/png"},
+        {"type": "image", "source": {"type": "base64", "data": "AAAA"}},
+        {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
+        {"type": "input_image", "image_url": "data:image/png;base64,AAAA"},
+    ],
+)
+def test_an_image_in_a_result_becomes_a_note(image):
+    parts = [{"type": "text", "text": "Saved."}, image]
+    assert prepare_messages([USER, calling("a"), result("a", parts)])[2].content == "Saved.\n(not shown: image)"
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "Hm.", "signature": ""},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]},
+        {"type": "reasoning", "text": "Hm."},
+    ],
+)
+def test_a_thinking_part_is_past_reasoning(part):
+    parts = [part, {"type": "redacted_thinking", "data": "AAAA"}, {"type": "text", "text": "Hello."}]
+    turn = prepare_messages([USER, {"role": "assistant", "content": parts}])[1]
+    assert (turn.reasoning, turn.content) == ("Hm.", "Hello.")
 
 
 @pytest.mark.parametrize("messages", [[], None, USER])
