@@ -10,13 +10,16 @@ from typing import Any, TypeVar
 
 import cgen
 from bench.data import patterned_questions
-from bench.data.workload import WARM_UP_QUESTION, Task
 from bench.harness import command
 from bench.harness.http_server import calls_in, chat, connect, read_metrics, read_reply, send, serving
-from bench.harness.scoring import score
-from bench.harness.sides import PLAIN_SAMPLING, LlamaCpp, Prompts, Sampling
-from bench.peers import llama_cpp, regex_parsing
-from bench.report import intervals, tables
+from bench.harness.sides import LlamaCpp, Prompts
+from bench.peers import llama_cpp
+from cgen.bench import regex_parsing
+from cgen.bench.machine import caption
+from cgen.bench.report import intervals, tables
+from cgen.bench.scoring import score
+from cgen.bench.sides import PLAIN_SAMPLING, Sampling
+from cgen.bench.workload import WARM_UP_QUESTION, Task
 from cgen.checkpoint import Checkpoint
 
 SLOT_CONTEXT = 1024
@@ -142,20 +145,26 @@ def batching(options: argparse.Namespace) -> list[Row]:
 
 
 def overhead(options: argparse.Namespace) -> list[Row]:
-    """The client's time for a one-token reply, less the engine's own time to that token."""
-    added: list[float] = []
+    """For each protocol, the client's time for a one-token reply, less the engine's own time to that token."""
+    request = body(WARM_UP_QUESTION, 1, tools=patterned_questions.TOOLS)
+    functions = [tool["function"] for tool in request["tools"]]
+    as_responses = [{"type": "function", **function} for function in functions]
+    as_messages = [function | {"input_schema": function["parameters"], "parameters": None} for function in functions]
+    requests = {
+        "chat/completions": request,
+        "responses": request | {"messages": None, "input": request["messages"], "tools": as_responses},
+        "messages": request | {"tools": as_messages},
+    }
     with serving(options.model, threads=options.threads) as (url, _), connect(url) as connection:
-        request = body(WARM_UP_QUESTION, 1, tools=patterned_questions.TOOLS)
-        chat(url, request)
-        in_engine = read_metrics(url)["cgen_first_token_seconds_sum"]
-        while len(added) < options.overhead_count:
-            start = time.perf_counter()
-            send(connection, request)
+
+        def seconds_added(route: str) -> float:
+            before, start = read_metrics(url)["cgen_first_token_seconds_sum"], time.perf_counter()
+            send(connection, requests[route], route)
             read_reply(connection)
-            seconds = time.perf_counter() - start
-            before, in_engine = in_engine, read_metrics(url)["cgen_first_token_seconds_sum"]
-            added.append(seconds - (in_engine - before))
-    return [{"requests": len(added)} | spread(added, (50, 95, 99))]
+            return time.perf_counter() - start - (read_metrics(url)["cgen_first_token_seconds_sum"] - before)
+
+        added = {route: [seconds_added(route) for _ in range(1 + options.overhead_count)][1:] for route in requests}
+    return [{"route": route, "requests": len(each)} | spread(each, (50, 95, 99)) for route, each in added.items()]
 
 
 def long_prompt(options: argparse.Namespace) -> list[Row]:
@@ -197,7 +206,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         setting = command.setting(options)
         for part in options.parts:
             rows = PARTS[part](options)
-            markdown = tables.table(f"{part}: {command.caption(setting)}", rows)
+            markdown = tables.table(f"{part}: {caption(setting)}", rows)
             tables.save(options.out, f"serving-{part}", {"setting": setting, "rows": rows}, markdown)
             print(markdown, end="", flush=True)
 

@@ -15,8 +15,8 @@ import psutil
 from bench.data import patterned_questions
 from bench.harness import command
 from bench.harness.http_server import calls_in, connect, read_metrics, send, serving
-from bench.report import tables
 from bench.serving import talker
+from cgen.bench.report import tables
 from cgen.server.body import MAX_BODY_BYTES
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,8 +11,9 @@ import json
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Iterable
-from typing import Any
+from collections.abc import AsyncIterator, Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any, Literal
 
 import joblib
 from fastapi import FastAPI
@@ -29,12 +30,14 @@ from cgen.defaults import DEFAULT
 from cgen.errors import BusyError, ClosedError
 from cgen.server import create_app
 from cgen.server.access import Keys, checked_keys
+from cgen.server.backend import Tokenized
 from cgen.server.failure import ENGINE_STATUSES
 from cgen_grammars import Event
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _NUM_ATTEMPTS = 3
 _HEALTH_SECONDS = 1
+Method = Literal["astream", "agenerate", "render"]
 
 
 def build_app(
@@ -45,6 +48,7 @@ def build_app(
     api_key: Keys = None,
     allow_unauthenticated: bool = False,
     allowed_hosts: Iterable[str] = (),
+    name: str | Sequence[str] | None = None,
     **engine_options: Any,
 ) -> serve.Application:
     """An application for `serve.run`. Each replica reserves `num_gpus`, and a CPU for each of its `threads`.
@@ -82,7 +86,12 @@ def build_app(
         # More than the replicas can hold, so that overload is answered with a 429 and does not wait in Ray's proxy.
         max_ongoing_requests=2 * (num_replicas * limits.max_batch + limits.max_queue) + 64,
     )
-    app_options = {"api_key": keys, "allow_unauthenticated": not keys, "allowed_hosts": list(allowed_hosts)}
+    app_options = {
+        "api_key": keys,
+        "allow_unauthenticated": not keys,
+        "allowed_hosts": list(allowed_hosts),
+        "name": name,
+    }
     return gateway.bind(model, replicas.bind(model, engine_options | {"threads": threads}), app_options)
 
 
@@ -102,23 +111,28 @@ class Replica:
         if self._engine.is_closed:
             os._exit(1)
 
-    async def answer(
-        self, messages: Any, tools: Any, options: dict[str, Any], is_streamed: bool
-    ) -> AsyncIterator[Event | Reply | Exception]:
+    async def max_context(self) -> int:
+        return self._engine.max_context
+
+    async def answer(self, method: Method, messages: Any, tools: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
         await self.check_health()
         try:
-            if is_streamed:
+            if method == "astream":
                 async for item in self._engine.astream(messages, tools, **options):
                     yield item
-            else:
+            elif method == "agenerate":
                 yield await self._engine.agenerate(messages, tools, **options)
+            else:
+                prompt = await asyncio.to_thread(self._engine.render, messages, tools, **options)
+                yield SimpleNamespace(token_ids=prompt.token_ids)
         except tuple(ENGINE_STATUSES) as error:
             yield error  # raised, it would be logged, and it may quote the request
 
 
 class Gateway:
-    def __init__(self, model: str, replicas: DeploymentHandle, app_options: dict[str, Any]) -> None:
-        self._app = create_app(Replicas(model, replicas), **app_options)
+    async def __init__(self, model: str, replicas: DeploymentHandle, app_options: dict[str, Any]) -> None:  # type: ignore[misc]
+        max_context: Any = replicas.options(method_name="max_context").remote()
+        self._app = create_app(Replicas(model, await max_context, replicas), **app_options)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -130,8 +144,9 @@ class Replicas:
     load = None  # Ray's own metrics cover its queues
     is_closed = True  # while no replica is up
 
-    def __init__(self, model: str, handle: DeploymentHandle) -> None:
-        self.model, self._handle = model, handle
+    def __init__(self, model: str, max_context: int, handle: DeploymentHandle) -> None:
+        self.model, self.max_context, self._handle = model, max_context, handle
+        self._event_loop = asyncio.get_running_loop()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
@@ -142,26 +157,32 @@ class Replicas:
                 self.is_closed = not deployments[self._handle.deployment_name].replica_states.get(ReplicaState.RUNNING)
             time.sleep(_HEALTH_SECONDS)
 
+    def render(self, messages: Any, tools: Any = None, **options: Any) -> Tokenized:
+        """It blocks, as an engine's does, so the server calls it from a thread."""
+        return asyncio.run_coroutine_threadsafe(
+            self._ask("render", messages, tools, options), self._event_loop
+        ).result()
+
     async def agenerate(self, messages: Any, tools: Any = None, **options: Any) -> Reply:
-        (reply,) = [item async for item in self._follow(messages, tools, options, is_streamed=False)]
-        assert isinstance(reply, Reply)
-        return reply
+        return await self._ask("agenerate", messages, tools, options)
 
     def astream(self, messages: Any, tools: Any = None, **options: Any) -> AsyncIterator[Event | Reply]:
-        return self._follow(messages, tools, options, is_streamed=True)
+        return self._follow("astream", messages, tools, options)
 
-    async def _follow(
-        self, messages: Any, tools: Any, options: dict[str, Any], is_streamed: bool
-    ) -> AsyncIterator[Event | Reply]:
+    async def _ask(self, method: Method, messages: Any, tools: Any, options: dict[str, Any]) -> Any:
+        (answer,) = [item async for item in self._follow(method, messages, tools, options)]
+        return answer
+
+    async def _follow(self, method: Method, messages: Any, tools: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
         timeout = options["timeout"]  # kept here too, since it covers the wait for a replica
         deadline = timeout and asyncio.get_running_loop().time() + timeout
         handle = self._handle.options(method_name="answer", stream=True, session_id=_routing_key(tools))
         for attempt in range(1, _NUM_ATTEMPTS + 1):
             # In the HTTP request's own context its choices would share one id, and Ray's router would lose some.
-            response: Any = contextvars.Context().run(handle.remote, messages, tools, options, is_streamed)
+            response: Any = contextvars.Context().run(handle.remote, method, messages, tools, options)
             item = None
             try:
-                while not isinstance(item, Reply):
+                while isinstance(item, Event | None):
                     async with asyncio.timeout_at(deadline):
                         item = await anext(response)
                     if isinstance(item, Exception):
@@ -176,7 +197,7 @@ class Replicas:
             except TimeoutError:
                 raise TimeoutError(f"timeout: no reply within {timeout:g} s") from None
             finally:
-                if not isinstance(item, Reply):
+                if isinstance(item, Event | Exception | None):
                     with contextlib.suppress(RayServeException, RayActorError):  # it repeats a failure to route
                         response.cancel()
 

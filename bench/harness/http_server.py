@@ -16,7 +16,7 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
-from bench.harness.command import BenchError
+from cgen.bench import BenchError
 
 
 @contextlib.contextmanager
@@ -61,9 +61,9 @@ def connect(url: str, timeout: float = 900) -> contextlib.closing[HTTPConnection
     return contextlib.closing(HTTPConnection(url.removeprefix("http://"), timeout=timeout))
 
 
-def send(connection: HTTPConnection, body: dict[str, Any] | bytes) -> None:
+def send(connection: HTTPConnection, body: dict[str, Any] | bytes, route: str = "chat/completions") -> None:
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    connection.request("POST", "/v1/chat/completions", data, {"Content-Type": "application/json"})
+    connection.request("POST", f"/v1/{route}", data, {"Content-Type": "application/json"})
 
 
 def chat(url: str, body: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def chat(url: str, body: dict[str, Any]) -> dict[str, Any]:
 
 def read_reply(connection: HTTPConnection) -> dict[str, Any]:
     reply = json.load(connection.getresponse())
-    if "error" in reply:
+    if reply.get("error"):
         raise BenchError(f"cgen refused a request: {reply['error']['message']}")
     return reply
 

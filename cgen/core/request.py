@@ -30,6 +30,7 @@ class Request(BaseModel):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     thinking_token_budget: Annotated[int, Field(ge=-1)] | None = None  # -1 is no limit
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
     constrain: bool = True
     cache_salt: _CacheName | None = None
     cache_scope: _CacheName | None = None
@@ -101,6 +102,7 @@ class Request(BaseModel):
             answer_description=description,
             reasoning_effort=self.reasoning_effort,
             template_kwargs=self.chat_template_kwargs,
+            continue_final_message=self.continue_final_message,
             owner=self.owner,
             **limits,
         )
@@ -123,6 +125,7 @@ class Request(BaseModel):
             answer_schema=self.answer[0],
             reasoning=prompt.reasoning,
             builtin_tools=prompt.builtin_tools,
+            continues=prompt.continues,
         )
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions over an engine."""
+"""An engine over HTTP. `chat/`, `responses/` and `messages/` each translate one protocol, and the rest is shared."""
 
 from cgen.server.app import create_app
 from cgen.server.run import serve

@@ -39,9 +39,10 @@ class Access:
         """Refuse the request, or give its `cache_scope`: the digest of its key."""
         if self._digests:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() == "bearer" and (digest := _digest(key.encode("latin-1"))) in self._digests:
-                return digest
-            raise Failure(401, "the API key is missing or wrong; send it as Authorization: Bearer KEY")
+            for given in (key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")):
+                if (digest := _digest(given.encode("latin-1"))) in self._digests:
+                    return digest
+            raise Failure(401, "the API key is missing or wrong; send Authorization: Bearer KEY, or x-api-key: KEY")
         arrived_at, _ = request.scope.get("server") or ("", None)
         if not is_loopback(arrived_at):
             if not self._is_open:

@@ -22,14 +22,15 @@ _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 @contextlib.asynccontextmanager
-async def json_body(request: Request, max_bytes: int) -> AsyncIterator[dict[str, Any]]:
-    """The body, for a block that answers it."""
+async def json_body(request: Request, max_bytes: int) -> AsyncIterator[tuple[dict[str, Any], bool]]:
+    """The body and whether it is large, for a block that answers it."""
     data = await _read(request, max_bytes)
+    is_large = len(data) > _LARGE_BYTES
     try:
-        yield _parse(data, max(max_bytes, MAX_BODY_BYTES) // BYTES_PER_VALUE)
+        yield _parse(data, max(max_bytes, MAX_BODY_BYTES) // BYTES_PER_VALUE), is_large
     finally:
         # Tokenizing takes hundreds of times the text's size, and glibc would keep that much for every thread.
-        if len(data) > _LARGE_BYTES and _HAS_GLIBC:
+        if is_large and _HAS_GLIBC:
             await run_in_threadpool(ctypes.CDLL(None).malloc_trim, 0)
 
 

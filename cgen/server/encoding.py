@@ -12,8 +12,8 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return Response(_encode(body), status, headers, "application/json")
 
 
-def stream_event(body: Any) -> bytes:
-    return b"data: " + _encode(body) + b"\n\n"
+def stream_event(body: Any, name: str = "") -> bytes:
+    return (f"event: {name}\ndata: ".encode() if name else b"data: ") + _encode(body) + b"\n\n"
 
 
 def _encode(body: Any) -> bytes:

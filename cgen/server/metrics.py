@@ -29,7 +29,9 @@ class Metrics:
         def histogram(name: str, meaning: str) -> Histogram:
             return Histogram(f"cgen_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
 
-        self._requests = counter("requests", "Chat requests by outcome; 499 is a client that left", "status")
+        self._requests = counter(
+            "requests", "Requests of all protocols by outcome; 499 is a client that left", "status"
+        )
         self._latency = histogram("request", "Time to the end of a successful response")
         self._first_token = histogram("first_token", "Time to a reply's first token, queueing included")
         self._replies = counter("replies", "Finished replies", "finish_reason")

@@ -1,1 +1,1 @@
-"""OpenAI's chat completions: the request's fields, the endpoint, its choices and the response's JSON."""
+"""OpenAI's chat completions: the request's fields and the response's JSON."""

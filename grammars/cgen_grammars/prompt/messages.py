@@ -141,7 +141,7 @@ def _message(fields: dict[str, Any], where: str) -> Message:
         role=role,
         content=text,
         reasoning=given_text(fields.get(reasoning_key, ""), f"{where}.{reasoning_key}") or reasoning,
-        calls=tuple(read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        calls=tuple(_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
         name=given_text(fields.get("name", ""), f"{where}.name"),
         call_id=given_text(fields.get("tool_call_id", ""), f"{where}.tool_call_id"),
         is_json=is_json,
@@ -185,7 +185,7 @@ def read_part(part: Any, role: str, where: str) -> tuple[str, str]:
     raise RequestError(f"{where}.type: only text parts are supported, not {kind!r}")
 
 
-def read_call(call: Any, where: str) -> PastCall:
+def _call(call: Any, where: str) -> PastCall:
     fields = given_fields(call, where)
     call_id = given_text(fields.get("id", ""), f"{where}.id")
     kind = fields.get("type", "function")
@@ -199,10 +199,10 @@ def read_call(call: Any, where: str) -> PastCall:
         raise RequestError(f"{where}.name: a call needs the name of its tool")
     if kind == "custom":
         return PastCall(name, {CUSTOM_INPUT: given_text(fields.get("input"), f"{where}.input")}, call_id)
-    return PastCall(name, _arguments(fields.get("arguments", {}), f"{where}.arguments"), call_id)
+    return PastCall(name, read_arguments(fields.get("arguments", {}), f"{where}.arguments"), call_id)
 
 
-def _arguments(arguments: Any, where: str) -> dict[str, Any]:
+def read_arguments(arguments: Any, where: str) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments.strip() or "{}")

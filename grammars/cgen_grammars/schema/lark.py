@@ -105,7 +105,7 @@ class _Expander:
 
     def __init__(self, statements: list[list[str]]) -> None:
         self._bodies = {
-            tokens[colon - 1].partition(".")[0]: tokens[colon + 1 :]
+            tokens[colon - 1]: tokens[colon + 1 :]
             for tokens in statements
             if ":" in tokens and (colon := tokens.index(":"))
         }

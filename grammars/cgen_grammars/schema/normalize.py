@@ -39,7 +39,17 @@ _COUNTS = {end + noun for end in ("min", "max") for noun in ("Length", "Items", 
 _NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _KEYWORDS = _ONE_SCHEMA | _SCHEMA_LISTS | _SCHEMA_MAPS | _COUNTS | _NUMBERS
-_KEYWORDS |= {"type", "enum", "const", "pattern", "format", "required", "dependentRequired", "uniqueItems", LARK_KEYWORD}
+_KEYWORDS |= {
+    "type",
+    "enum",
+    "const",
+    "pattern",
+    "format",
+    "required",
+    "dependentRequired",
+    "uniqueItems",
+    LARK_KEYWORD,
+}
 
 
 def _id_of(schema: Any) -> str | None:

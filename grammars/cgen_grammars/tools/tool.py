@@ -73,12 +73,12 @@ def _prepare(source: Any, where: str) -> Tool:
         return replace(plain, source=source, _plain=plain)
     is_mcp_object = hasattr(source, "inputSchema") and hasattr(source, "__dict__")
     fields = given_fields(vars(source) if is_mcp_object else source, where)
-    declaration, grammar = _custom(fields, where) if is_custom(fields) else (_declaration(fields, where), None)
+    declaration, grammar = _custom(fields, where) if _is_custom(fields) else (_declaration(fields, where), None)
     name = _check(declaration, where)
     return _interned(json_text(declaration, f"tool {name!r}"), grammar)
 
 
-def is_custom(fields: Mapping[str, Any]) -> bool:
+def _is_custom(fields: Mapping[str, Any]) -> bool:
     """Whether this is OpenAI's tool of one free text. Anthropic gives the same type to a tool with a schema."""
     return fields.get("type") == "custom" and "input_schema" not in fields
 

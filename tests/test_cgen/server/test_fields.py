@@ -1,6 +1,5 @@
 """What goes in and comes out, read against the openai package's own types."""
 
-import dataclasses
 import json
 
 import httpx
@@ -11,28 +10,12 @@ from openai.types import Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
-import cgen
 import tiny
-from cgen.core.request import Request
-from cgen.server.chat.request import IGNORED, UNSUPPORTED, Chat
-from cgen.server.chat.response import Completion
-from chatting import ENDLESS, HELLO, error_of, post
+from cgen.server.chat.request import ChatFields
+from cgen.server.fields import MAX_UNKNOWN
+from chatting import ENDLESS, HELLO, THOUGHT_AND_CALLS, call, error_of, post, strictly, unruled
 
 CALL = HELLO | {"tools": [tiny.FAN], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 96}
-
-
-def unknown_fields(value):
-    if isinstance(value, list):
-        return [name for item in value for name in unknown_fields(item)]
-    if isinstance(value, pydantic.BaseModel):
-        return [*value.model_extra, *unknown_fields([item for _, item in value])]
-    return []
-
-
-def strictly(kind, text):
-    value = kind.model_validate_json(text, strict=True)
-    assert unknown_fields(value) == []
-    return value
 
 
 @pytest.mark.parametrize("body", [HELLO, CALL], ids=["text", "call"])
@@ -86,17 +69,52 @@ def test_choices_differ_repeat_with_a_seed_and_stream_alike(client):
     assert streamed == texts
 
 
-def test_reasoning_is_kept_apart_from_content(engine):
-    completion = Completion("model")
-    reply = engine.generate(HELLO["messages"], max_tokens=2)
-    completion.replies[0] = dataclasses.replace(reply, reasoning="Hm.")
-    assert completion.whole()["choices"][0]["message"]["reasoning_content"] == "Hm."
-    *_, chunk = completion.chunks(0, cgen.Event("reasoning", "Hm."))
-    assert chunk["choices"][0]["delta"] == {"reasoning_content": "Hm."}
+def test_reasoning_is_kept_apart_from_content(scripted_client, script):
+    script.will_write(THOUGHT_AND_CALLS)
+    request = HELLO | {"tools": [tiny.FAN], "max_tokens": None}
+    message = scripted_client.chat.completions.create(**request).choices[0].message
+    assert (message.reasoning_content, message.content) == ("Hm é.", "On it.")
+    deltas = [
+        chunk.choices[0].delta.to_dict() for chunk in scripted_client.chat.completions.create(**request, stream=True)
+    ]
+    assert deltas[1] == {"reasoning_content": "Hm"}
+
+
+def test_a_custom_call_comes_and_goes_as_its_text(scripted_client, script):
+    script.will_write(written := call("sql", input='SELECT "a"'))
+    request = {"model": "default", "tools": [{"type": "custom", "custom": {"name": "sql"}}]}
+    request["tool_choice"] = {"type": "custom", "custom": {"name": "sql"}}
+    response = scripted_client.chat.completions.with_raw_response.create(messages=tiny.ask("Go."), **request)
+    turn = strictly(ChatCompletion, response.text).choices[0].message
+    assert turn.tool_calls[0].custom.input == 'SELECT "a"'
+    result = {"role": "tool", "tool_call_id": turn.tool_calls[0].id, "content": "1"}
+    chunks = list(
+        scripted_client.chat.completions.create(messages=[*tiny.ask("Go."), turn, result], stream=True, **request)
+    )
+    assert chunks[1].choices[0].delta.tool_calls[0].custom == {"name": "sql", "input": 'SELECT "a"'}
+    assert written in script.prompt.text
+
+
+def test_allowed_tools_change_the_call_and_not_the_prompt(client):
+    def answer(*names):
+        allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": name}} for name in names]}
+        request = CALL | {"tools": [tiny.tool(name, now={"type": "boolean"}) for name in ("up", "down")]}
+        reply = client.chat.completions.create(
+            **request | {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+        )
+        return reply.choices[0].message.tool_calls[0].function.name, reply.usage
+
+    (first, usage), (second, later) = answer("up"), answer("down")
+    assert (first, second) == ("up", "down")
+    assert later.prompt_tokens_details.cached_tokens >= usage.prompt_tokens - 1
+    for names in (["sideways"], []):
+        with pytest.raises(openai.BadRequestError, match="tool_choice"):
+            answer(*names)
 
 
 def test_models_are_listed_and_no_other_is_loaded(client, url):
     (card,) = httpx.get(f"{url}/v1/models").json()["data"]
+    assert card.pop("max_model_len") == 8192
     assert strictly(Model, json.dumps(card)).id == client.models.retrieve(tiny.SMALL).id == tiny.SMALL
     assert client.chat.completions.create(**HELLO | {"model": tiny.SMALL}).model == tiny.SMALL
     error = error_of(post(url, HELLO | {"model": "another"}), 404)
@@ -104,12 +122,23 @@ def test_models_are_listed_and_no_other_is_loaded(client, url):
 
 
 def test_every_field_of_openais_request_has_a_ruling():
-    ruled = {*IGNORED, *UNSUPPORTED, *Chat.model_fields, *Request.model_fields}
-    assert set(CompletionCreateParamsStreaming.__annotations__) <= ruled
+    assert unruled(CompletionCreateParamsStreaming, ChatFields) == set()
+
+
+def test_an_unknown_field_is_passed_over_and_logged_once(url, caplog):
+    for _ in range(2):
+        assert post(url, HELLO | {"partial_calls": True, "reasoning_format": "auto", "a\n\ud800": 1}).is_success
+    assert [record.args[1] for record in caplog.records if record.name == "cgen.server.fields"] == [
+        "partial_calls",
+        "reasoning_format",
+        "a\n\ud800",
+    ]
+    error_of(post(url, HELLO | {f"field_{number}": 1 for number in range(MAX_UNKNOWN + 1)}), 400)
 
 
 def test_fields_that_ask_for_nothing_change_nothing(url):
     harmless = {"user": "u", "store": True, "metadata": {"a": "b"}, "modalities": ["text"], "audio": None}
+    harmless |= {"ignore_eos": False, "bad_words": [], "verbosity": "low", "add_generation_prompt": True}
     assert post(url, HELLO | harmless).json()["choices"] == post(url, HELLO).json()["choices"]
 
 
@@ -117,10 +146,15 @@ def test_fields_that_ask_for_nothing_change_nothing(url):
     ("fields", "param"),
     [
         ({"modalities": ["text", "audio"]}, "modalities"),
-        ({"functions": []}, "functions"),
+        ({"functions": [{"name": "a"}]}, "functions"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"temprature": 1}, "temprature"),
-        ({"partial_calls": True}, "partial_calls"),
+        ({"maxTokens": 1}, "maxTokens"),
+        ({"tool": []}, "tool"),
+        ({"guided_regex": "a"}, "guided_regex"),
+        ({"guidedRegex": "a"}, "guidedRegex"),
+        ({"system": "Be brief."}, "system"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"options": {}}, "options"),
         ({"cache_scope": "mine"}, "cache_scope"),
         ({"cache_salt": ""}, "cache_salt"),

@@ -31,7 +31,7 @@ def nested(depth):
         (b'{"temperature": NaN}', "NaN"),
         (b'{"seed": ' + b"1" * 5000 + b"}", "not valid JSON"),
         (b"[]", "object"),
-        (b'{"\\ud800": 1}', "unknown field"),
+        (b'{"seed\\ud800": 1}', "unknown field"),
         (nested(MAX_DEPTH), "messages"),
         (nested(MAX_DEPTH + 1), "nested"),
         (nested(100_000), "nested"),
@@ -58,7 +58,7 @@ def test_values_are_limited_and_the_text_in_them_is_not_counted(url, value):
 
 
 def test_wrong_routes_have_openais_shape(url):
-    assert "/v1/chat/completions" in error_of(httpx.post(f"{url}/v1/responses"), 404)["message"]
+    assert "/v1/chat/completions" in error_of(httpx.post(f"{url}/v1/embeddings"), 404)["message"]
     error_of(httpx.get(f"{url}/v1/chat/completions"), 405)
 
 
@@ -91,8 +91,10 @@ def test_the_key_guards_all_but_health(engine):
     with running(create_app(engine, api_key="secret")) as url:
         for value in (b"", b"Bearer", b"Bearer secre", b"Bearer secrets", b"Basic secret", b"Bearer s\xe9cret"):
             assert error_of(post(url, HELLO, headers={"authorization": value}), 401)["code"] == "invalid_api_key"
-        for path in ("/v1/models", "/v1/models/default", "/metrics"):
+        for path in ("/v1/models", "/v1/models/default", "/v1/responses/resp_1", "/metrics"):
             error_of(httpx.get(url + path), 401)
+        for path in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"):
+            assert httpx.post(url + path, json=HELLO, headers={"x-api-key": "secre"}).status_code == 401
         assert httpx.get(f"{url}/health").is_success
         assert post(url, HELLO, headers={"authorization": "Bearer secret", "host": "service.test"}).is_success
 

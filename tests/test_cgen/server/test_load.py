@@ -106,7 +106,7 @@ def test_a_failed_request_leaves_no_cycle_that_holds_it(url):
     ]
 
     def num_held():
-        return sum(type(each).__name__ in ("Chat", "Prompt", "Sequence") for each in gc.get_objects())
+        return sum(type(each).__name__ in ("Query", "Prompt", "Sequence") for each in gc.get_objects())
 
     gc.collect()
     gc.disable()

@@ -108,6 +108,22 @@ def test_errors_keep_their_status_and_message(ray_url):
     error_of(post(ray_url, HELLO, headers={"host": "page.test"}), 403)
 
 
+def test_the_other_protocols_and_the_context_pass_the_gateway(ray_url):
+    def ask(path, body):
+        return httpx.post(f"{ray_url}/v1/{path}", json=body, timeout=120).json()
+
+    usage = ask("messages", HELLO | {"max_tokens": 1})["usage"]
+    num_prompt = usage["input_tokens"] + usage["cache_read_input_tokens"]
+    assert ask("messages/count_tokens", HELLO) == {"input_tokens": num_prompt}
+    body = {"input": "Say hello.", "max_output_tokens": 1}
+    assert (
+        ask("responses", body | {"previous_response_id": ask("responses", body)["id"]})["usage"]["input_tokens"]
+        > num_prompt
+    )
+    assert httpx.get(f"{ray_url}/v1/models/default").json()["max_model_len"] == 8192
+    assert ask("responses", {"input": "word " * 9000})["error"]["code"] == "context_length_exceeded"
+
+
 def test_a_tool_list_returns_to_the_replica_that_cached_it(ray_url):
     for number in range(4):  # routing by chance would pass one time in sixteen
         messages = [{"role": "system", "content": f"{number} is the number of this office."}, *tiny.ask("Fan up.")]

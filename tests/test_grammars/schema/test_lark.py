@@ -11,7 +11,7 @@ EDITS = r"""
 start: "BEGIN" LF edit+ "END" LF?  // comments and aliases mean nothing
 ?edit: "add " NAME LF line~1..2 -> addition
     | "drop"i " " NAME [" " INT] LF
-line.2: "+" /(.*)/ LF
+line: "+" /(.*)/ LF
 NAME: ("a".."z" | "/" | "#"){1,8}
 %import common.LF
 %import common (INT)

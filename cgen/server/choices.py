@@ -11,14 +11,18 @@ from starlette.types import Receive
 
 from cgen.core.reply import Reply
 from cgen.server.backend import Backend
-from cgen.server.chat.request import Chat
+from cgen.server.query import Query
 from cgen_grammars import Event
 
-Entry = tuple[int, Event | Reply]
+HEARTBEAT_SECONDS = 3  # clients and proxies end a stream that stays silent
+Entry = tuple[int, Event | Reply | None]
 
 
-async def follow_choices(engine: Backend, chat: Chat, receive: Receive) -> AsyncGenerator[Entry, None]:
-    """The events and replies of all choices as they come. An error or a disconnect cancels the rest."""
+async def follow_choices(engine: Backend, query: Query, receive: Receive) -> AsyncGenerator[Entry, None]:
+    """The events and replies of all choices as they come, and None in a stream's pauses.
+
+    An error or a disconnect cancels the rest.
+    """
     inbox: asyncio.Queue[Entry | Exception] = asyncio.Queue()
     tasks: list[asyncio.Task[None]] = []
 
@@ -33,19 +37,19 @@ async def follow_choices(engine: Backend, chat: Chat, receive: Receive) -> Async
             inbox.put_nowait(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
     async def follow(index: int, options: dict[str, Any], trial: Reply | None = None) -> None:
-        if chat.stream:
-            async for item in engine.astream(chat.messages, chat.tools, **options):
+        if query.stream:
+            async for item in engine.astream(query.messages, query.tools, **options):
                 inbox.put_nowait((index, _counting(trial, index, item)))
         else:
-            reply = await engine.agenerate(chat.messages, chat.tools, **options)
+            reply = await engine.agenerate(query.messages, query.tools, **options)
             inbox.put_nowait((index, _counting(trial, index, reply)))
 
     async def follow_all() -> None:
         """A trial of one token goes first, so that a refusal is worked out once and the choices find warm caches."""
         began, one_token = time.perf_counter(), {"max_completion_tokens": 1}
-        trial = await engine.agenerate(chat.messages, chat.tools, **chat.options_of(0) | one_token)
-        for index in range(chat.n):
-            start(follow(index, chat.options_of(index, time.perf_counter() - began), trial))
+        trial = await engine.agenerate(query.messages, query.tools, **query.options_of(0) | one_token)
+        for index in range(query.n):
+            start(follow(index, query.options_of(index, time.perf_counter() - began), trial))
             await asyncio.sleep(0)  # other requests get a turn between the choices
 
     async def watch() -> None:
@@ -54,11 +58,15 @@ async def follow_choices(engine: Backend, chat: Chat, receive: Receive) -> Async
         raise ClientDisconnect
 
     try:
-        start(follow_all() if chat.n > 1 else follow(0, chat.options_of(0)))
+        start(follow_all() if query.n > 1 else follow(0, query.options_of(0)))
         start(watch())
-        num_left = chat.n
+        num_left = query.n
         while num_left:
-            entry = await inbox.get()
+            try:
+                async with asyncio.timeout(HEARTBEAT_SECONDS if query.stream else None):
+                    entry = await inbox.get()
+            except TimeoutError:
+                entry = 0, None
             if isinstance(entry, Exception):
                 raise entry
             num_left -= isinstance(entry[1], Reply)

@@ -1,0 +1,1 @@
+"""Anthropic's Messages: the request, and the response and its errors."""
