@@ -16,9 +16,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import cgen
 from bench.data import workload
 from bench.harness import command
-from bench.harness.sides import Cgen, Outcome, Prompts, Sampling, warm_up
-from bench.report import tables
+from bench.harness.sides import Prompts
 from bench.speed import PROSE, chat, decoding_rate
+from cgen.bench.machine import caption
+from cgen.bench.report import tables
+from cgen.bench.sides import Cgen, Outcome, Sampling, warm_up
 from cgen.checkpoint import Checkpoint
 from cgen.model import load_runner
 from cgen.model.runner import Path
@@ -129,7 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for part in options.parts:
         with command.plain_errors():
             title, results[title] = PARTS[part](options)
-        markdown = f"{command.caption(setting)}, device: {options.device}.\n\n"
+        markdown = f"{caption(setting)}, device: {options.device}.\n\n"
         markdown += "".join(tables.table(*entry) for entry in results.items())
         tables.save(options.out, "general", {"setting": setting, "tables": results}, markdown)
     print(markdown, end="")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from bench.data import packages
-from bench.report import tables
+from cgen.bench.report import tables
 from cgen_grammars import Constraint, Dialect, Parser, RequestError, Turn, Vocabulary, catalog, prepare_tools
 
 FAMILIES = {"A": "hermes", "B": "deepseek_v31", "C": "qwen3_coder", "D": "llama4_pythonic", "E": "gpt_oss"}

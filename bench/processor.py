@@ -11,7 +11,9 @@ import cgen
 from bench.data import workload
 from bench.harness import command
 from bench.peers import transformers_generate
-from bench.report import intervals, tables
+from cgen.bench.machine import caption
+from cgen.bench.report import intervals, tables
+from cgen.bench.workload import WARM_UP, Task
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def measure(guide: cgen.Guide, tasks: list[workload.Task], tool_choice: str, max_tokens: int) -> Measurement:
+def measure(guide: cgen.Guide, tasks: list[Task], tool_choice: str, max_tokens: int) -> Measurement:
     start = _now()
     processor = guide.batch(
         {"messages": task.messages, "tools": task.tools, "tool_choice": tool_choice} for task in tasks
@@ -109,7 +111,7 @@ def main(arguments: list[str] | None = None) -> None:
     with command.plain_errors():
         model = transformers_generate.load(options.model, options.threads)
         guide = cgen.Guide(model, AutoTokenizer.from_pretrained(options.model))
-        measure(guide, [workload.WARM_UP], "required", 4)
+        measure(guide, [WARM_UP], "required", 4)
         tasks = workload.from_bfcl(workload.CALL_SPLITS)
         if options.count * max(options.batch_sizes) > len(tasks):
             raise command.BenchError(f"--count times the largest batch size must not pass {len(tasks)} requests")
@@ -121,7 +123,7 @@ def main(arguments: list[str] | None = None) -> None:
                 results[f"{tool_choice} {size}"] = runs
                 rows.append(row(tool_choice, size, runs))
         setting = command.setting(options) | {"device": str(model.device)}
-        markdown = tables.table(f"The logits processor: {command.caption(setting)}, on {model.device}", rows)
+        markdown = tables.table(f"The logits processor: {caption(setting)}, on {model.device}", rows)
         tables.save(options.out, "processor", {"setting": setting, "runs": results}, markdown)
         print(markdown)
 

@@ -9,6 +9,7 @@ from unittest import mock
 import cgen
 from bench.data import workload
 from bench.harness import command
+from cgen.bench.workload import Task
 from cgen.core.batch import Feed
 from cgen.runtime.loop import Loop
 from cgen.runtime.scheduler import Slot
@@ -16,7 +17,7 @@ from cgen.runtime.scheduler import Slot
 FIELDS = ("context", "rows", "choices", "accepted_tokens")
 
 
-def record(model: str, tasks: list[workload.Task]) -> list[dict[str, list[list[int]]]]:
+def record(model: str, tasks: list[Task]) -> list[dict[str, list[list[int]]]]:
     """Each reply's passes after the one that ends its prompt. Replies without a call are left out."""
     passes: list[list[int]] = []
 

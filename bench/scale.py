@@ -9,12 +9,13 @@ from typing import Any
 from tqdm import tqdm
 
 import cgen
-from bench.data import workload
 from bench.data.large_cases import CASES
-from bench.data.workload import Task
 from bench.harness import command, new_process
-from bench.harness.sides import Cgen, LlamaCpp, Prompts, Sampling, Side, warm_up
-from bench.report import summary, tables
+from bench.harness.sides import LlamaCpp, Prompts
+from cgen.bench.machine import caption
+from cgen.bench.report import summary, tables
+from cgen.bench.sides import Cgen, Sampling, Side, warm_up
+from cgen.bench.workload import WARM_UP, Task
 from cgen.checkpoint import Checkpoint
 
 GROWTH = 10
@@ -85,7 +86,7 @@ def growth(options: argparse.Namespace) -> Iterator[Row]:
         runs = []
         for size in (max(1, getattr(options, case) // GROWTH), getattr(options, case)):
             (task, _), sampling = build(options, tokenizer, case, size, number)
-            pairs = [(workload.WARM_UP, Sampling(max_tokens=4)), (task, sampling)]
+            pairs = [(WARM_UP, Sampling(max_tokens=4)), (task, sampling)]
             requests = [{"messages": each.messages, "tools": each.tools} | vars(drawing) for each, drawing in pairs]
             before, run = new_process.run(options.model, options.threads, requests)
             runs.append(run | {"num_tokens": run["num_prompt_tokens"] + run["num_output_tokens"]})
@@ -122,7 +123,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for part, rows in results.items():
             for row in PARTS[part](options):  # saved as they come: one row can take minutes
                 rows.append(row)
-                markdown = f"{command.caption(setting)}.\n\n"
+                markdown = f"{caption(setting)}.\n\n"
                 markdown += "".join(
                     tables.table(TITLES[name], list(map(_shown, each))) for name, each in results.items()
                 )

@@ -17,7 +17,7 @@ from typing import Any
 
 import llguidance
 
-from bench.report import tables
+from cgen.bench.report import tables
 from cgen_grammars import Constraint, Turn, Vocabulary, catalog
 from cgen_grammars.schema.schema import Schema
 from cgen_grammars.syntax import JSON

@@ -8,7 +8,7 @@ import joblib
 import torch
 
 from bench.harness import command
-from bench.report import tables
+from cgen.bench.report import tables
 from cgen_kernels import cpu, reference
 from cgen_kernels.types import GROUP_SIZE, Matrix
 

@@ -13,11 +13,13 @@ from tqdm import trange
 
 import cgen
 from bench.data import filler, workload
-from bench.data.workload import Task
 from bench.harness import command, new_process
 from bench.harness.memory_limit import ReadLimit
-from bench.harness.sides import Cgen, LlamaCpp, Outcome, Prompts, Sampling, warm_up
-from bench.report import tables
+from bench.harness.sides import LlamaCpp, Prompts
+from cgen.bench.machine import caption
+from cgen.bench.report import tables
+from cgen.bench.sides import Cgen, Outcome, Sampling, warm_up
+from cgen.bench.workload import Task
 from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.fp8 import stored_scheme
 from cgen.model import memory
@@ -213,7 +215,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         speed = Speed(options, stack)
         for part in options.parts:
             results |= getattr(speed, part)()
-            markdown = f"{command.caption(setting)}.\n\n" + "".join(_table(*entry) for entry in results.items())
+            markdown = f"{caption(setting)}.\n\n" + "".join(_table(*entry) for entry in results.items())
             tables.save(options.out, "speed", {"setting": setting, "rounds": results}, markdown)
     print(markdown, end="")
 

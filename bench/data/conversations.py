@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from bench.data.workload import Task
+from cgen.bench.workload import Task
 
 KINDS = ("small_talk", "missing_argument", "irrelevant", "call", "after_result")
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 
 from bench.data import workload
-from bench.harness.command import BenchError
+from cgen.bench import BenchError
 
 
 @functools.cache

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from bench.data import filler, workload
-from bench.data.workload import Task
-from bench.harness.command import BenchError
+from cgen.bench import BenchError
+from cgen.bench.workload import Task
 
 Count = Callable[[str], int]
 NUM_TURNS = 4

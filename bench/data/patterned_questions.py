@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from bench.data.workload import Task
+from cgen.bench.workload import Task
 
 _CITIES = ["Lagos", "Lima", "Oslo", "Osaka", "Perth", "Quito", "Riga", "Seoul", "Tunis", "Zagreb", "Dakar", "Hanoi"]
 _PEOPLE = ["Amara", "Bao", "Carmen", "Dmitri", "Esi", "Farid", "Greta", "Hiro", "Ines", "Jonas", "Kavya", "Luca"]

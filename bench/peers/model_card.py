@@ -6,10 +6,10 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from bench.data.workload import Task
-from bench.harness.command import BenchError
-from bench.harness.sides import Cgen, Outcome, Sampling
 from cgen import Engine
+from cgen.bench import BenchError
+from cgen.bench.sides import Cgen, Outcome, Sampling
+from cgen.bench.workload import Task
 
 CARD_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # the cards of the smaller sizes give no tool prompt
 

@@ -10,10 +10,11 @@ import torch
 from outlines.backends.llguidance import LLGuidanceBackend
 from transformers import AutoModelForCausalLM, DynamicCache, StoppingCriteria
 
-from bench.data.workload import Task
-from bench.harness.command import BenchError
-from bench.harness.sides import PLAIN_SAMPLING, Outcome, Prompts, Sampling
-from bench.peers.regex_parsing import FORMATS, Format
+from bench.harness.sides import Prompts
+from cgen.bench import BenchError
+from cgen.bench.regex_parsing import FORMATS, Format
+from cgen.bench.sides import PLAIN_SAMPLING, Outcome, Sampling
+from cgen.bench.workload import Task
 
 
 def load(model: str, threads: int) -> Any:

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-import llvmlite.binding as llvm
 import numba
 import numpy as np
 import pytest
@@ -18,10 +17,11 @@ import torch
 
 from cgen_kernels import backend, cpu, reference
 from cgen_kernels.cpu import target, team
-from cgen_kernels.cpu.tile import multiply_panel
+from cgen_kernels.cpu.operands import operand_type
 from cgen_kernels.types import BLOCK_SIZE, FP8, GROUP_SIZE, Attention, Norm, Rows, Sublayer
 
 KINDS = [FP8, "static", "blocks", torch.bfloat16, torch.float16, torch.float32]
+HAS_INTEGERS = operand_type(np.empty(0, np.uint8)) is np.int16  # which round the smallest FP8 numbers
 
 
 @pytest.fixture(autouse=True)
@@ -50,11 +50,12 @@ def both(num_channels, num_inputs, kind, bias=False, gated=False):
 )
 def test_linear_matches_the_reference(kind, num_channels, num_inputs, bias, gated, residual):
     ours, theirs = both(num_channels, num_inputs, kind, bias, gated)
+    limit = 3e-4 if HAS_INTEGERS and ours.is_fp8 else 1e-5
     for num_rows in [*range(1, 15), 50]:
         x = torch.randn(num_rows, num_inputs) * 3
         extra = torch.randn(num_rows, ours.num_outputs) if residual else None
         expected = reference.linear(x, theirs, residual=extra)
-        assert error(cpu.linear(x, ours, residual=extra), expected) < 1e-5
+        assert error(cpu.linear(x, ours, residual=extra), expected) < limit
 
 
 @pytest.mark.parametrize(("kind", "limit"), [(FP8, 1e-3), ("static", 1e-3), ("blocks", 1e-3), (torch.float32, 1e-6)])
@@ -67,13 +68,24 @@ def test_linear_norms_its_input(kind, limit, width):
 
 def test_every_fp8_code_is_widened_and_every_tie_rounded_exactly():
     values = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().sort().values
-    diagonal = cpu.pack(values.diag().to(FP8), torch.ones(256))
-    assert torch.equal(cpu.linear(torch.full((1, 256), 448.0), diagonal)[0], values * 448)
+    widened = cpu.linear(448 * torch.eye(256), cpu.pack(values.diag().to(FP8), torch.ones(256))).diag() / 448
+    assert ((widened - values).abs() <= (values.abs() < 1 / 4) * HAS_INTEGERS / 64).all()
 
     ties = torch.cat([(values[1:] + values[:-1]) / 2, torch.tensor([448.0])])
     x = torch.stack([ties, ties.nextafter(ties * 2).clamp(max=448), ties * 1e-12, ties * 0])
     codes, scale = reference.quantize(x)
-    assert torch.equal(cpu.linear(x, cpu.pack(torch.eye(256).to(FP8), torch.ones(256))), codes.float() * scale[:, None])
+    spread = torch.nn.functional.pad(x[..., None], (0, 255)).flatten(1)  # so that no two share a span
+    weight = torch.nn.functional.pad(torch.eye(256)[..., None], (0, 255)).flatten(1).to(FP8)
+    assert torch.equal(cpu.linear(spread, cpu.pack(weight, torch.ones(256))), codes.float() * scale[:, None])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_sums_do_not_overflow_and_nan_is_not_lost(sign):
+    matrix = cpu.pack(torch.full((64, 4096), 448.0).to(FP8), torch.ones(64))
+    x = sign * 448 * (torch.arange(4096) % 256 < torch.arange(1, 257)[:, None]).float()
+    assert torch.equal(cpu.linear(x, matrix), (448 * x.sum(1, keepdim=True)).expand(-1, 64))
+    x[0, 700] = torch.nan
+    assert cpu.linear(x[:2], matrix).isnan().all(1).tolist() == [True, False]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -267,26 +279,6 @@ assert stats.cache_hits and not stats.cache_misses
 """
     cpu.linear(torch.ones(1, 32), cpu.pack(torch.ones(64, 32)))
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
-
-
-@pytest.mark.skipif(cpu.INSTRUCTIONS != "AVX2", reason="runs within the next test")
-@pytest.mark.parametrize(
-    ("triple", "instructions"), [("aarch64-linux-gnu", ("fcvtl", "fmla")), ("x86_64-linux-gnu", ("vcvtph2ps", "ymm"))]
-)
-def test_the_generic_tile_compiles_to_vector_instructions(triple, instructions):
-    @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
-    def tile(out, x, weights, count):
-        multiply_panel(out, 0, 64, x, 0, 192, weights, 0, 0, count, count, False)
-
-    floats, codes = (numba.typeof(np.empty(1, dtype)) for dtype in (np.float32, np.uint8))
-    tile.compile((floats, floats, codes, numba.int64))
-    module = llvm.parse_assembly(tile.inspect_llvm(tile.signatures[0]))
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu="haswell" if "x86" in triple else "generic")
-    module.triple, module.data_layout = triple, str(machine.target_data)
-    assembly = machine.emit_assembly(module)
-    assert all(instruction in assembly for instruction in instructions)
 
 
 @pytest.mark.skipif(

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgen_kernels.cpu.memory import address, allocate, array_at, operand_type
+from cgen_kernels.cpu.memory import address, allocate, array_at
+from cgen_kernels.cpu.operands import operand_type
 from cgen_kernels.cpu.rope import read_head, rotate, write_head
 from cgen_kernels.cpu.target import kernel, routine
 from cgen_kernels.cpu.team import claim, join, lap, launch
-from cgen_kernels.cpu.tile import CHUNK, MAX_ROWS, PANEL, multiply_panel
+from cgen_kernels.cpu.tile import CHUNK, FULL_PACE, MAX_ROWS, PANEL, multiply_panel
 from cgen_kernels.cpu.vector import LANES, exp, full, keep_lanes, lane_max, lane_sum, load, maximum, store
 from cgen_kernels.types import BLOCK_SIZE, Attention, Rows
 
@@ -202,7 +203,7 @@ def _sweep(
             for block in range(num_blocks):
                 multiply_panel(
                     scores, block * tile_size, BLOCK_SIZE, queries, top * CHUNK, TASK_ROWS * CHUNK, cache,
-                    table[first + block] * stride + head_start, values, height, width // CHUNK, False,
+                    table[first + block] * stride + head_start, values, FULL_PACE, height, width // CHUNK, False,
                 )  # fmt: skip
             for row in range(height):
                 last = places[top + row] - first * BLOCK_SIZE
@@ -214,7 +215,7 @@ def _sweep(
                     multiply_panel(
                         totals, top * (width + LANES) + at, width + LANES, probabilities, block * tile_size, tile_size,
                         cache, here + head_start + values + at * BLOCK_SIZE, ahead - here - values,
-                        height, 1, True,
+                        FULL_PACE, height, 1, True,
                     )  # fmt: skip
 
 

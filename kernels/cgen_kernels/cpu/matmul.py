@@ -1,6 +1,7 @@
 """Linear layers and the output head.
 
-A span is a stretch of inputs that share their scales: all of them, unless the weights are quantized in blocks.
+A span is a stretch of inputs whose products are summed before they are scaled: all of them, unless the weights are
+quantized in blocks or staged.
 """
 
 import weakref
@@ -12,28 +13,36 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cgen_kernels.cpu.memory import address, array_at, operand_type
+from cgen_kernels.cpu.memory import address, array_at
+from cgen_kernels.cpu.operands import LINE, operand_type
 from cgen_kernels.cpu.pack import STRIP
 from cgen_kernels.cpu.quantize import quantize_row
-from cgen_kernels.cpu.target import HAS_AVX512, kernel, routine
+from cgen_kernels.cpu.target import kernel, routine
 from cgen_kernels.cpu.team import claim, join, lap, launch, look_ahead
-from cgen_kernels.cpu.tile import CHUNK, LINE, MAX_ROWS, PANEL, multiply_panel
+from cgen_kernels.cpu.tile import CHUNK, FULL_PACE, MAX_ROWS, PANEL, is_staged, multiplied, multiply_panel, stage_panel
 from cgen_kernels.cpu.vector import LANES, exp, keep_lanes, load, prefetch, store
 from cgen_kernels.types import GROUP_SIZE, Matrix, Norm
 
 PREFETCH_BYTES = 12288
 LINEAR_PHASES = 2
 _ADDRESSES = ("weights", "scale", "bias", "gains", "following")
-_SIZES = ("following_bytes", "num_inputs", "length", "span", "num_spans", "num_strips", "gated", "is_fp8")
+_SIZES = (
+    "following_bytes",
+    "num_inputs",
+    "length",
+    "scaled_together",
+    "span",
+    "num_spans",
+    "num_strips",
+    "gated",
+    "is_fp8",
+)
 LINEAR = np.dtype(
     [*((name, np.int64) for name in _ADDRESSES + _SIZES), ("input_scale", np.float64), ("eps", np.float64)]
 )
 NO_MASKS = np.empty((0, 0), np.int32)
-_TILE = MAX_ROWS * STRIP
 _SCALES_AHEAD = PREFETCH_BYTES // GROUP_SIZE  # as far on as the weights that they belong to
-# With tiles of six rows, widening takes a third of the time. From this many rows on, it is done once for all tiles.
-_MANY_ROWS = 2**31 if HAS_AVX512 else MAX_ROWS + 1
-_DEPTH = 128  # inputs widened at a time; a panel of them takes half of the first cache
+_STAGED_SPAN = 256  # a widened panel of these takes half of the first cache
 _PLANS: dict[int, "_Plan"] = {}  # by the id of a living matrix
 
 
@@ -63,8 +72,10 @@ def describe_linear(matrix: Matrix, norm: Norm | None, following: Matrix | None 
     ahead = following.data if following else None
     tensors = matrix.data, matrix.scale, matrix.bias, norm.weight if norm else None, ahead
     length = matrix.num_inputs + -matrix.num_inputs % CHUNK
-    span = GROUP_SIZE if matrix.has_groups else length
-    sizes = matrix.num_inputs, length, span, -(-length // span), len(matrix.data), matrix.gated, matrix.is_fp8
+    together = GROUP_SIZE if matrix.has_groups else length
+    span = min(together, _STAGED_SPAN) if is_staged(8 * matrix.data.itemsize) else together
+    spans = together, span, -(-length // span)
+    sizes = matrix.num_inputs, length, *spans, len(matrix.data), matrix.gated, matrix.is_fp8
     numbers = matrix.input_scale or 0.0, norm.eps if norm else 0.0
     return *map(address, tensors), 0 if ahead is None else ahead.nbytes, *sizes, *numbers
 
@@ -104,8 +115,7 @@ def _linear(
     accumulate: bool,
     masks: np.ndarray,
 ) -> None:
-    room = np.empty(len(x) + LINE, operand.dtype)
-    chunks = room[-np.int64(room.ctypes.data) % LINE // room.itemsize :]
+    chunks = _aligned(len(x), operand)
     row_scales = np.empty((len(x) // jobs[0].length, jobs[0].num_spans), np.float32)
     lap(progress)
     for thread in numba.prange(num_threads):
@@ -131,87 +141,82 @@ def run_linear(
 
     The last two arrays are scratch; `row_scales` is [rows, at least the job's spans].
     """
-    num_rows, length, span, num_spans = len(row_scales), job.length, job.span, job.num_spans
+    num_rows = len(row_scales)
     row = claim(progress, member, num_rows)
     while row >= 0:
         quantize_row(job, x, row, like, chunks, row_scales)
         row = claim(progress, member, num_rows)
 
-    weights = array_at(job.weights, job.num_strips * STRIP * length, like)
-    scale = array_at(job.scale, job.num_strips * STRIP * num_spans, out)
-    num_tiles = -(-num_rows // MAX_ROWS)
-    is_many = num_rows >= _MANY_ROWS and weights.itemsize < 4 and not len(masks)
-    sums = np.empty(2 * (num_rows * STRIP if is_many else _TILE), np.float32)  # totals, then the latest span's sums
-    wide = np.empty(_DEPTH * PANEL + LINE if is_many else 0, np.float32)
+    num_scales = STRIP * -(-job.length // job.scaled_together)  # of a strip
+    weights = array_at(job.weights, job.num_strips * STRIP * job.length, like)
+    scale = array_at(job.scale, job.num_strips * num_scales, out)
+    sums = np.empty((num_rows + MAX_ROWS) * STRIP, np.float32)  # totals, then one tile's sums over the latest span
+    stage = _aligned(_STAGED_SPAN * PANEL, chunks)
     look_ahead(member, job.following, job.following_bytes)
     strip = claim(progress, member, job.num_strips)
     while strip >= 0:
         # Waiting for these after the product would stop the stream of weights.
         for lane in range(0, STRIP, LANES):
             if len(scale):
-                prefetch(scale, strip * STRIP * num_spans + lane)
+                prefetch(scale, strip * num_scales + lane)
             prefetch(out, strip * (PANEL if job.gated else STRIP) + lane)
-        if is_many:
-            _multiply_many(job, strip, weights, scale, chunks, row_scales, sums, wide)
-            _finish(job, sums, strip, 0, num_rows, accumulate, masks, out)
-        for tile in range(0 if is_many else num_tiles):
-            top, bottom = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
-            wanted = 0
-            for row in range(top, bottom):
-                wanted |= _strip_mask(masks, row, strip)
-            for panel in range(2):
-                if not (wanted >> (panel * PANEL)) & 0xFFFFFFFF:
-                    continue
-                for index in range(num_spans):
-                    first, total = index * span, panel * PANEL
-                    latest = total + _TILE if index else total
-                    multiply_panel(
-                        sums, latest, STRIP, chunks, top * CHUNK + first * num_rows, num_rows * CHUNK, weights,
-                        ((2 * strip + panel) * length + first) * PANEL, PREFETCH_BYTES // weights.itemsize,
-                        bottom - top, min(span, length - first) // CHUNK, False,
-                    )  # fmt: skip
-                    if job.is_fp8:
-                        at = ((2 * strip + panel) * num_spans + index) * PANEL
-                        _add_span(sums, total, latest, scale, at, row_scales, top, bottom, index)
-            _finish(job, sums, strip, top, bottom, accumulate, masks, out)
+        for panel in range(2 * strip, 2 * strip + 2):
+            if _is_wanted(masks, 0, num_rows, panel):
+                _multiply(job, panel, weights, scale, chunks, row_scales, masks, sums, stage)
+        _finish(job, sums, strip, num_rows, accumulate, masks, out)
         strip = claim(progress, member, job.num_strips)
 
 
 @routine
-def _multiply_many(
+def _aligned(size: int, like: np.ndarray) -> np.ndarray:
+    room = np.empty(size + LINE, like.dtype)
+    return room[-np.int64(room.ctypes.data) % LINE // room.itemsize :]
+
+
+@routine
+def _multiply(
     job: Any,
-    strip: int,
+    panel: int,
     weights: np.ndarray,
     scale: np.ndarray,
     chunks: np.ndarray,
     row_scales: np.ndarray,
+    masks: np.ndarray,
     sums: np.ndarray,
-    wide: np.ndarray,
+    stage: np.ndarray,
 ) -> None:
-    """One strip's totals for all rows. Each sum keeps its order, so a row gets the bits that it would alone."""
-    if HAS_AVX512:  # known when compiling, which it spares
-        return
-    num_rows, length, span = len(row_scales), job.length, job.span
-    num_tiles, aligned = -(-num_rows // MAX_ROWS), -np.int64(wide.ctypes.data) % LINE // wide.itemsize
-    for panel in range(2):
-        for index in range(job.num_spans):
-            start, end, total = index * span, min(index * span + span, length), panel * PANEL
-            latest = total + num_rows * STRIP if index else total
-            for first in range(start, end, _DEPTH):
-                depth, source = min(_DEPTH, end - first), ((2 * strip + panel) * length + first) * PANEL
-                for at in range(0, depth * PANEL, PANEL):
-                    prefetch(weights, source + at + PREFETCH_BYTES // weights.itemsize)
-                    for lane in range(0, PANEL, LANES):
-                        store(wide, aligned + at + lane, load(weights, source + at + lane))
-                for tile in range(num_tiles):
-                    top, bottom = tile * num_rows // num_tiles, (tile + 1) * num_rows // num_tiles
-                    multiply_panel(
-                        sums, latest + top * STRIP, STRIP, chunks, top * CHUNK + first * num_rows, num_rows * CHUNK,
-                        wide, aligned, 0, bottom - top, depth // CHUNK, first > start,
-                    )  # fmt: skip
+    """One panel's totals for all rows."""
+    num_rows, length, source = len(row_scales), job.length, multiplied(weights, stage)
+    num_tiles, ahead = -(-num_rows // MAX_ROWS), PREFETCH_BYTES // weights.itemsize
+    has_stage = source.itemsize != weights.itemsize
+    # Memory is busy throughout only if staging and the first tiles each fetch a share of the weights to come.
+    num_shares = 2 if num_tiles < 3 else 4
+    pace = FULL_PACE // num_shares if has_stage else FULL_PACE
+    height, num_taller = divmod(num_rows, num_tiles)
+    scales_at = panel * -(-length // job.scaled_together) * PANEL
+    for index in range(job.num_spans):
+        first = index * job.span
+        at, num_chunks = (panel * length + first) * PANEL, min(job.span, length - first) // CHUNK
+        stage_panel(stage, weights, at, ahead, pace, num_chunks)
+        bottom = 0
+        for tile in range(num_tiles):
+            top, bottom = bottom, bottom + height + (tile < num_taller)
+            if not _is_wanted(masks, top, bottom, panel):
+                continue
+            source_at, source_ahead, source_pace = at, ahead, pace
+            if has_stage:
+                share = at + ahead + min(tile + 1, num_shares - 1) * pace * num_chunks
+                distance = np.int64(weights.ctypes.data) + share - np.int64(stage.ctypes.data)
+                source_at, source_ahead, source_pace = 0, distance // source.itemsize, pace // source.itemsize
+            total = top * STRIP + panel % 2 * PANEL
+            latest = num_rows * STRIP if index else total
+            multiply_panel(
+                sums, latest, STRIP, chunks, top * CHUNK + first * num_rows, num_rows * CHUNK, source, source_at,
+                source_ahead, source_pace, bottom - top, num_chunks, False,
+            )  # fmt: skip
             if job.is_fp8:
-                at = ((2 * strip + panel) * job.num_spans + index) * PANEL
-                _add_span(sums, total, latest, scale, at, row_scales, 0, num_rows, index)
+                _add_span(sums, total, latest, scale, scales_at, row_scales, top, bottom, index)
+        scales_at += PANEL * (job.scaled_together < length)
 
 
 @routine
@@ -241,17 +246,16 @@ def _finish(
     job: Any,
     sums: np.ndarray,
     strip: int,
-    top: int,
-    bottom: int,
+    num_rows: int,
     accumulate: bool,
     masks: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Take one tile from its totals to `out`: bias, gate, residual and mask."""
+    """Take one strip from its totals to `out`: bias, gate, residual and mask."""
     bias = array_at(job.bias, job.num_strips * STRIP, out)
     width = PANEL if job.gated else STRIP
-    for row in range(top, bottom):
-        source, kept = (row - top) * STRIP, _strip_mask(masks, row, strip)
+    for row in range(num_rows):
+        source, kept = row * STRIP, _strip_mask(masks, row, strip)
         for lane in range(0, STRIP if len(bias) else 0, LANES):
             store(sums, source + lane, load(sums, source + lane) + load(bias, strip * STRIP + lane))
         for lane in range(0, width, LANES):
@@ -261,6 +265,15 @@ def _finish(
             if accumulate:
                 value = value + load(out, target)
             store(out, target, keep_lanes(value, kept >> lane))
+
+
+@routine
+def _is_wanted(masks: np.ndarray, top: int, bottom: int, panel: int) -> bool:
+    """Whether any of these rows wants any of the panel's channels, which are one word of a mask."""
+    wanted = not len(masks)
+    for row in range(top, bottom if panel < masks.shape[1] else top):
+        wanted |= masks[row, panel] != 0
+    return wanted
 
 
 @routine

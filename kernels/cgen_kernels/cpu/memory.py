@@ -13,7 +13,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from cgen_kernels.cpu.target import HAS_BF16_DOT, routine
+from cgen_kernels.cpu.target import routine
 from cgen_kernels.types import FP8
 
 # numba has no narrow floats, so an integer type stands for each.
@@ -33,14 +33,6 @@ def scratch(size: int, dtype: Any) -> np.ndarray:
     """Uninitialised memory that starts on a cache line."""
     room = np.empty(size + 64, dtype)
     return room[-room.ctypes.data % 64 // room.itemsize :][:size]
-
-
-def operand_type(weights: np.ndarray) -> type:
-    """The type in which rows meet these weights: bf16 where pairs are multiplied, else fp32.
-
-    Four bytes of it are one group (see `tile`).
-    """
-    return np.uint16 if HAS_BF16_DOT and weights.dtype.kind == "u" else np.float32
 
 
 def address(tensor: Tensor | None) -> int:

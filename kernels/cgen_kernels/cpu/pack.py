@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cgen_kernels.cpu.memory import STORAGE, allocate, operand_type
+from cgen_kernels.cpu.memory import STORAGE, allocate
+from cgen_kernels.cpu.operands import FP8_UNIT, operand_type
 from cgen_kernels.cpu.target import kernel, routine
 from cgen_kernels.cpu.team import claim, join, lap, launch
 from cgen_kernels.cpu.tile import CHUNK, PANEL
-from cgen_kernels.cpu.vector import FP8_FACTOR
 from cgen_kernels.types import FP8, Format, Matrix
 
 STRIP = 2 * PANEL
@@ -31,8 +31,8 @@ def pack(
     if num_inputs % CHUNK:
         source = pad(source, (0, -num_inputs % CHUNK))
     group = 4 // np.dtype(operand_type(source.numpy())).itemsize
-    if scale is not None and group == 1:
-        scale = scale * FP8_FACTOR
+    if scale is not None:
+        scale = scale * FP8_UNIT
 
     # Which channel stands in each place. Spare places repeat the last one, and their results are dropped.
     parts = np.arange(num_channels).reshape(1 + gated, -1)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from cgen_kernels.cpu.memory import array_at
+from cgen_kernels.cpu.operands import LINE, group_size
 from cgen_kernels.cpu.quantize import inverse_rms
 from cgen_kernels.cpu.target import routine
-from cgen_kernels.cpu.tile import LINE, PANEL, group_size
+from cgen_kernels.cpu.tile import PANEL
 from cgen_kernels.cpu.vector import LANES, load, prefetch, scatter
 from cgen_kernels.types import BLOCK_SIZE
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from cgen_kernels.cpu.attention import ATTENTION, ATTENTION_PHASES, describe_attention, describe_pass, run_attention
 from cgen_kernels.cpu.matmul import LINEAR, LINEAR_PHASES, NO_MASKS, describe_linear, run_linear
-from cgen_kernels.cpu.memory import operand_type, scratch
+from cgen_kernels.cpu.memory import scratch
+from cgen_kernels.cpu.operands import operand_type
 from cgen_kernels.cpu.pack import STRIP
 from cgen_kernels.cpu.target import kernel
 from cgen_kernels.cpu.team import join, lap, launch

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.codegen import get_host_cpu_features
@@ -19,12 +20,26 @@ from numba.core.runtime import rtsys
 _FEATURES = set(
     (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
 )
+IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
+
+
+def _arm_has_bf16() -> bool:
+    """LLVM names few of an Arm processor's features, but shows which instructions it would use."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    name = numba.config.CPU_NAME or llvm.get_host_cpu_name()
+    machine = target.create_target_machine(name, ",".join(sorted(filter(None, _FEATURES))))
+    narrowing = "define bfloat @f(float %x) { %y = fptrunc float %x to bfloat ret bfloat %y }"
+    return "bfcvt" in machine.emit_assembly(llvm.parse_assembly(narrowing))
+
+
 HAS_AVX512 = "+avx512bw" in _FEATURES
-HAS_BF16_DOT = {"+avx512bf16", "+avx512vbmi"} <= _FEATURES
-IS_SUPPORTED = {"+f16c", "+fma"} <= _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
-INSTRUCTIONS = (
-    "AVX-512 BF16" if HAS_BF16_DOT else "AVX-512" if HAS_AVX512 else "AVX2" if "+f16c" in _FEATURES else "NEON"
-)
+HAS_INTEGER_DOT = "+avx2" in _FEATURES
+HAS_VNNI = ("+avx512vnni" if HAS_AVX512 else "+avxvnni") in _FEATURES
+HAS_BF16_DOT = _arm_has_bf16() if IS_ARM else {"+avx512bf16", "+avx512vbmi"} <= _FEATURES
+IS_SUPPORTED = IS_ARM or {"+f16c", "+fma"} <= _FEATURES
+INSTRUCTIONS = ("NEON" if IS_ARM else "AVX-512" if HAS_AVX512 else "AVX2") + " BF16" * HAS_BF16_DOT
 
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "types.py"]
 _STAMP = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()

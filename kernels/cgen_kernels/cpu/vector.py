@@ -20,7 +20,6 @@ LANES = 16
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS, WORDS, SHORTS = (ir.VectorType(element, LANES) for element in (ir.FloatType(), I32, I16))
 HALVES = ir.VectorType(ir.HalfType(), LANES)
-FP8_FACTOR = 256  # `widen` reads FP8 as fp16 bits, which makes it this much too small
 
 
 class VectorType(types.Type):
@@ -102,10 +101,6 @@ def fused_multiply_add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, a
 
 def widen(builder: ir.IRBuilder, source: Pointer) -> ir.Value:
     """Read 16 stored numbers as floats."""
-    if source.dtype == types.uint8:
-        codes = builder.sext(source.read(builder, ir.VectorType(I8, LANES)), SHORTS)
-        bits = builder.and_(builder.shl(codes, SHORTS([7] * LANES)), SHORTS([0xBF80] * LANES))
-        return builder.fpext(builder.bitcast(bits, HALVES), FLOATS)
     return _from_stored(builder, source.read(builder, ir.VectorType(source.address.type.pointee, LANES)), source.dtype)
 
 
@@ -115,7 +110,7 @@ def _from_stored(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> 
     return builder.fpext(builder.bitcast(stored, HALVES), FLOATS) if dtype == types.int16 else stored
 
 
-def _to_stored(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+def to_stored(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     if dtype == types.uint16:
         bits = builder.bitcast(value, WORDS)
         to_even = builder.add(builder.and_(builder.lshr(bits, _words(16)), _words(1)), _words(0x7FFF))
@@ -140,6 +135,11 @@ def _clamp(builder: ir.IRBuilder, value: ir.Value, limit: float) -> ir.Value:
     return builder.select(builder.fcmp_ordered("<", _floats(limit), value), _floats(limit), value)
 
 
+def _binade(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The largest power of two that is no larger than the magnitude."""
+    return builder.bitcast(builder.and_(builder.bitcast(value, WORDS), _words(0x7F800000)), FLOATS)
+
+
 def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
     for distance in (8, 4, 2, 1):
         partners = WORDS([lane ^ distance for lane in range(LANES)])
@@ -160,7 +160,7 @@ def prefetch(builder: ir.IRBuilder, array: Pointer, index: ir.Value) -> None:
 
 @operation(types.void, None, types.int64, VECTOR)
 def store(builder: ir.IRBuilder, array: Pointer, index: ir.Value, value: ir.Value) -> None:
-    array.at(builder, index).write(builder, _to_stored(builder, value, array.dtype))
+    array.at(builder, index).write(builder, to_stored(builder, value, array.dtype))
 
 
 @operation(types.void, None, types.int64, VECTOR, types.int64, types.int64)
@@ -168,7 +168,7 @@ def scatter(
     builder: ir.IRBuilder, array: Pointer, index: ir.Value, value: ir.Value, group: ir.Value, stride: ir.Value
 ) -> None:
     """Store each `group` of neighbouring lanes `stride` elements after the group before it."""
-    stored = _to_stored(builder, value, array.dtype)
+    stored = to_stored(builder, value, array.dtype)
     for lane in map(I64, range(LANES)):
         offset = builder.add(builder.mul(builder.udiv(lane, group), stride), builder.urem(lane, group))
         array.at(builder, builder.add(index, offset)).write(builder, builder.extract_element(stored, lane))
@@ -178,11 +178,10 @@ def scatter(
 def round_like(builder: ir.IRBuilder, value: ir.Value, array: Pointer) -> ir.Value:
     """The nearest numbers that the array's type holds, ties to even."""
     if array.dtype != types.uint8:
-        return _from_stored(builder, _to_stored(builder, value, array.dtype), array.dtype)
+        return _from_stored(builder, to_stored(builder, value, array.dtype), array.dtype)
     value = _clamp(builder, value, FP8_MAX)
-    binade = builder.bitcast(builder.and_(builder.bitcast(value, WORDS), _words(0x7F800000)), FLOATS)
     # Adding a number 20 binades up drops all but three mantissa bits; below 2^-6 the step stays fixed.
-    shift = builder.fmul(_larger(builder, binade, _floats(2**-6)), _floats(1.5 * 2**20))
+    shift = builder.fmul(_larger(builder, _binade(builder, value), _floats(2**-6)), _floats(1.5 * 2**20))
     return builder.fsub(builder.fadd(value, shift), shift)
 
 
@@ -227,6 +226,7 @@ def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 maximum = operation(VECTOR, VECTOR, VECTOR)(_larger)
+binade = operation(VECTOR, VECTOR)(_binade)
 
 
 def _define(python_operator: Callable[..., Any], instruction: Callable[..., ir.Value]) -> None:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from bench.data import conversations
-from bench.harness.scoring import OPTIONAL, score
+from cgen.bench.scoring import OPTIONAL, score
 
 HELD_OUT, TUNING = conversations.load(), conversations.load(tuning=True)
 

@@ -6,12 +6,12 @@ import pytest
 from llguidance import LLMatcher, hf
 
 import cgen
-from bench.data import workload
-from bench.peers.regex_parsing import FORMATS, extract
 from bench.peers.transformers_generate import call_grammar
+from cgen.bench.regex_parsing import FORMATS, extract
+from cgen.bench.workload import WARM_UP
 
 PARAMETERS = {"type": "object", "properties": {"x": {"$ref": "#/$defs/x"}}, "$defs": {"x": {"type": "integer"}}}
-TASK = workload.WARM_UP.model_copy(update={"tools": [{"name": "f", "parameters": PARAMETERS}, {"name": "g"}]})
+TASK = WARM_UP.model_copy(update={"tools": [{"name": "f", "parameters": PARAMETERS}, {"name": "g"}]})
 
 
 @pytest.fixture(scope="module")
