@@ -139,7 +139,7 @@ def run_conversations(options: argparse.Namespace) -> Path:
     run = open_run(options)
     journal, sampling = run.journal, run.sampling
     if left := [task for task in tasks if not journal.get(UNTIMED, task.key).keys() >= rows.keys()]:
-        with engine_loader(options)() as engine:
+        with engine_loader(options)(disk_prefixes="none") as engine:
             for task in tqdm(left, total=len(tasks), initial=len(tasks) - len(left), unit="request"):
                 outcomes = {row: converse(Cgen(engine, constrain=row == "cgen"), task, sampling) for row in rows}
                 journal.add(UNTIMED, task.key, outcomes)

@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-import anyio.from_thread
-import anyio.to_thread
 import pydantic_core
 
 from cgen.core.reply import Reply
@@ -48,8 +46,10 @@ class Agent:
 
     def run(self, generate: Callable[..., Reply]) -> Reply:
         """Async tools share an event loop on another thread, so this works inside a running one, as in a notebook."""
+        from anyio.from_thread import start_blocking_portal  # a start that only generates should not wait for it
+
         with contextlib.ExitStack() as stack:
-            portal = functools.cache(lambda: stack.enter_context(anyio.from_thread.start_blocking_portal()))
+            portal = functools.cache(lambda: stack.enter_context(start_blocking_portal()))
 
             async def invoke(function: Callable[[], Any]) -> Any:
                 result = function()
@@ -63,10 +63,11 @@ class Agent:
 
     async def arun(self, agenerate: Callable[..., Awaitable[Reply]]) -> Reply:
         """Plain functions run on other threads, so that they hold up no task."""
+        from anyio import to_thread
 
         async def invoke(function: Callable[[], Any]) -> Any:
             is_async = inspect.iscoroutinefunction(function)
-            result = function() if is_async else await anyio.to_thread.run_sync(function, abandon_on_cancel=True)
+            result = function() if is_async else await to_thread.run_sync(function, abandon_on_cancel=True)
             return await result if inspect.isawaitable(result) else result
 
         return await self._steps(agenerate, invoke)

@@ -36,7 +36,8 @@ Tools = Iterable[Any] | None
 class Engine:
     """A loaded model, given by hub name or folder. Safe to call from many threads and tasks.
 
-    `limits` are `max_context`, `kv_memory`, `prefix_cache_tokens`, `threads`, `max_batch` and `max_queue`.
+    `limits` are `max_context`, `kv_memory`, `prefix_cache_tokens`, `disk_prefixes`, `threads`, `max_batch` and
+    `max_queue`.
     """
 
     def __init__(
@@ -50,13 +51,13 @@ class Engine:
         quantize: bool = True,
         speculate: bool = True,
         prefix_cache: bool = True,
-        **limits: int | None,
+        **limits: Any,
     ) -> None:
         require_unforked()
         self.model, self.limits = os.fspath(model), Limits.parse(limits)
         chosen = catalog.find(dialect) if isinstance(dialect, str) else dialect
         checkpoint = Checkpoint(self.model, revision)
-        tokenizer = checkpoint.load_tokenizer()
+        tokenizer = checkpoint.tokenizer
         try:
             self._prompter = Prompter(tokenizer, chat_template, chosen)
         except RequestError as error:
@@ -67,7 +68,7 @@ class Engine:
         num_threads = self.limits.num_threads
         in_force = self.limits if prefix_cache else self.limits.model_copy(update={"prefix_cache_tokens": 0})
         runner = load_runner(checkpoint, device, quantize, in_force)
-        self._vocabulary = Vocabulary(tokenizer, runner.vocabulary_size, sorted(self._stop_ids))
+        self._vocabulary = Vocabulary(tokenizer, runner.vocabulary_size, sorted(self._stop_ids), tokenizer.spellings)
         self.max_context = self.limits.context_within(min(checkpoint.max_context, runner.num_blocks * BLOCK_SIZE))
         self.path = runner.route.path
         scheduler = Scheduler(runner, self.limits.max_batch, in_force.prefix_cache_tokens)

@@ -19,11 +19,11 @@ from cgen.engine import Engine
 
 
 class Lineup(contextlib.ExitStack):
-    """cgen and regex-only parsing, on no more engines than fairness needs. `load` takes `prefix_cache`."""
+    """cgen and regex-only parsing, on no more engines than fairness needs. `load` takes more settings."""
 
     def __init__(self, load: Callable[..., Engine]) -> None:
         super().__init__()
-        self._load = load
+        self._load = functools.partial(load, disk_prefixes="none")  # or a second run would find no tools new
 
     def names(self, condition: Condition, index: int, task: Task) -> list[str]:
         """The sides that answer a request. cgen goes first, so that no other has prepared its tools or prompt."""

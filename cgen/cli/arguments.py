@@ -1,9 +1,11 @@
 """What the `cgen` command takes."""
 
 import argparse
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from cgen.cli import cache
 from cgen.defaults import DEFAULT
 
 LIMITS = {
@@ -36,10 +38,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(functions: Mapping[str, Callable[[argparse.Namespace], None]]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cgen", description="Tool calls that always parse, from FP8 models.")
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run = commands.add_parser("run", help="answer one question, or a file of requests")
     chat = commands.add_parser("chat", help="talk to a model that can run your tools")
     serve = commands.add_parser("serve", help="serve OpenAI's and Anthropic's protocols")
@@ -47,7 +49,8 @@ def build_parser() -> argparse.ArgumentParser:
     quantize = commands.add_parser("quantize", help="write a compressed-tensors FP8-Dynamic checkpoint")
     check = commands.add_parser("check", help="report how a model would run, without loading its weights")
     grammar = commands.add_parser("grammar", help="print a model's tool-call grammar for another llguidance engine")
-    for command in (run, chat, serve, bench, quantize, check, grammar):
+    for name, command in commands.choices.items():
+        command.set_defaults(command=functions[name])
         command.add_argument("--revision", metavar="REV", help="a commit, tag or branch of a hub model")
 
     asked = run.add_mutually_exclusive_group(required=True)
@@ -112,7 +115,14 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--no-quantize", dest="quantize", action="store_false", help="keep the model's own precision"
         )
+    for command in (run, chat, serve):
+        command.add_argument(
+            "--disk-prefixes",
+            choices=["none", "tools", "system"],
+            help="what a later start need not read again: tool lists (the default), or system messages too",
+        )
     for name, meaning in LIMITS.items():
         for command in (run, chat, serve, bench) if name in ("max_context", "kv_memory", "threads") else (serve,):
             command.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
+    cache.add_command(commands)
     return parser

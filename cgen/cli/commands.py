@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import json
+import logging
 import os
 import signal
 import sys
@@ -18,13 +19,15 @@ if TYPE_CHECKING:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(arguments)
+    options = build_parser(_COMMANDS).parse_args(arguments)
     from cgen.errors import ModelError
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a pipe's own encoding may not hold the reply
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("cgen.progress").setLevel(logging.INFO)
     try:
-        _COMMANDS[options.command](options)
+        options.command(options)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # the reader has seen enough
@@ -50,9 +53,7 @@ def _run(options: argparse.Namespace) -> None:
         raise ValueError("standard input holds no question")
     messages = [*_opening(options), {"role": "user", "content": question}]
 
-    from rich.console import Console
-
-    from cgen.cli.terminal import explain, print_stream
+    from cgen.cli.terminal import print_stream
 
     with _load(options) as engine:
         if options.json or options.explain:
@@ -60,7 +61,9 @@ def _run(options: argparse.Namespace) -> None:
         else:
             reply = print_stream(engine.stream(messages, tools, **settings))
         if options.explain:
-            explain(Console(soft_wrap=True, stderr=options.json), engine.render(messages, tools, **settings), reply)
+            from cgen.cli.explain import explain
+
+            explain(engine.render(messages, tools, **settings), reply, to_stderr=options.json)
     if options.json:
         print(json.dumps(reply.message, ensure_ascii=False))
     if reply.finish_reason == "length":
@@ -190,7 +193,8 @@ def _template(options: argparse.Namespace) -> str | None:
 
 
 def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {"chat_template": _template(options)} | _given(options, "revision", "device", "dialect", "quantize", *LIMITS)
+    given = _given(options, "revision", "device", "dialect", "quantize", "disk_prefixes", *LIMITS)
+    return given | {"chat_template": _template(options)}
 
 
 def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:

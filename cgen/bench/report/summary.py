@@ -112,7 +112,7 @@ def verdict(figures: Figures) -> str:
     ours, theirs = figures["cgen"], figures["regex"]
     shares = {"validates": "valid calls", "is_right": "right calls", "declines": "no call where none is due"}
     parts = [
-        f"{label} {ours[name].num_true} to {theirs[name].num_true} of {ours[name].count}"
+        f"{label} {ours[name].num_true} against {theirs[name].num_true}, of {ours[name].count}"
         for name, label in shares.items()
         if ours[name]
     ]

@@ -13,4 +13,5 @@ def test_a_share_stands_beside_the_count_that_it_was_taken_from():
     figures = summary.summarize([request(key, rings), request(key, "No."), request(None, rings), request(None, rings)])
     row = summary.overview(figures)[1]
     assert (row["Requests"], row["Valid"], row["Right"]) == ("4", "75% (30% to 95%)", "50% (9% to 91%) of 2")
-    assert summary.verdict(figures).endswith(": valid calls 4 to 3 of 4; right calls 2 to 1 of 2; 2.00 times as fast.")
+    expected = ": valid calls 4 against 3, of 4; right calls 2 against 1, of 2; 2.00 times as fast."
+    assert summary.verdict(figures).endswith(expected)

@@ -11,7 +11,7 @@ def test_bench_ends_in_a_verdict_a_table_and_a_plot(tiny_folder, tmp_path, monke
     arguments = ["--requests", "mine.jsonl", "--tools", "fan.json", "--max-tokens", "2", "--threads", "1"]
     assert main(["bench", "--model", str(tiny_folder), *arguments]) == 0
     verdict, table = capsys.readouterr().out.split("\n", 1)
-    assert verdict.startswith("cgen against regex-only parsing: valid calls 0 to 0 of 1; no call where none is due")
+    assert verdict.startswith("cgen against regex-only parsing: valid calls 0 against 0, of 1; no call where none")
     assert "regex only" in table and "Right" not in table
     (plot,) = tmp_path.glob("cgen-bench-*/calls.png")
     assert str(plot.relative_to(tmp_path)) in table and plot.read_bytes().startswith(b"\x89PNG")
