@@ -1,6 +1,7 @@
 """Requests in a new process, where start-up time and peak memory can be measured."""
 
 import json
+import os
 import re
 import resource
 import subprocess
@@ -10,15 +11,14 @@ from pathlib import Path
 from typing import Any
 
 
-def run(model: str, threads: int, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Figures for each request, given as the keywords of `generate`."""
-    from bench.harness.command import (
-        BenchError,  # the new process imports this file, and must not pay for the benchmark
-    )
+def run(model: str, threads: int, requests: list[dict[str, Any]], is_cached: bool = False) -> list[dict[str, Any]]:
+    """Figures for each request, given as the keywords of `generate`. `is_cached` allows the cache on disk."""
+    from cgen.bench import BenchError  # the new process imports this file, and must not pay for the benchmark
 
     job = json.dumps({"model": model, "threads": threads, "requests": requests, "launch": time.time()})
     command = [sys.executable, "-m", "bench.harness.new_process"]
-    process = subprocess.run(command, input=job, capture_output=True, text=True)
+    environment = os.environ | ({} if is_cached else {"CGEN_CACHE_BYTES": "0"})
+    process = subprocess.run(command, input=job, capture_output=True, text=True, env=environment)
     if process.returncode:
         raise BenchError(f"the new process ended with status {process.returncode}: {process.stderr[-500:]}")
     return json.loads(process.stdout.splitlines()[-1])
@@ -45,6 +45,7 @@ def _measure(model: str, threads: int, requests: list[dict[str, Any]], launch: f
                 {
                     "import_seconds": import_seconds,
                     "launch_to_first_token_seconds": called - launch + reply.stats.first_token_seconds,
+                    "launch_to_reply_seconds": time.time() - launch,
                     "seconds": reply.stats.total_seconds,
                     "peak_bytes": _peak_bytes() - import_bytes,
                     "num_prompt_tokens": reply.usage.prompt_tokens,
