@@ -21,7 +21,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeVar
 
 import platformdirs
 import xxhash
@@ -82,12 +82,16 @@ class Entry:
         """The stored value, or else a new one, which must not be None."""
         if (value := self.get()) is None:
             value = build()
-            if self.put(value) and self._kind == "weights":
-                return self.get(is_new=True) or value  # the copy that other processes share
+            is_new = self.put(value)
+            if self._kind == "weights":
+                return self.get(is_new) or value  # the copy that other processes share
         return value
 
     def get(self, is_new: bool = False) -> Any:
-        """None if there is no sound value. Its arrays are views of the file; writing to them changes only a copy."""
+        """None if there is no sound value. Its arrays are views of the file; writing to them changes only a copy.
+
+        One that `is_new` from this process needs no checking, which would have both copies in memory at once.
+        """
         if not self._room:
             return None
         try:
@@ -104,14 +108,12 @@ class Entry:
         return value
 
     def put(self, value: object) -> bool:
-        """Whether the value is now stored. One that another process has stored meanwhile stays."""
+        """Whether this has stored the value. One that another process has stored meanwhile stays."""
         try:
-            if self._room and not self._path.exists():
-                self._write(value)
+            return bool(self._room) and not self._path.exists() and self._write(value)
         except Exception as error:  # so can pickling
             log.info("Not caching the %s of %s: %s", self._kind, self._model, error)
             return False
-        return bool(self._room)
 
     def _read(self, is_new: bool) -> Any:
         with self._path.open("rb") as file:
@@ -132,7 +134,7 @@ class Entry:
             parts.append(data[end - size : end])
         return pickle.loads(parts[0], buffers=parts[1:])
 
-    def _write(self, value: object) -> None:
+    def _write(self, value: object) -> bool:
         arrays: list[pickle.PickleBuffer] = []
         pickler = pickle.Pickler(stream := io.BytesIO(), protocol=5, buffer_callback=arrays.append)
         pickler.dispatch_table = self._reducers
@@ -149,8 +151,9 @@ class Entry:
         try:
             with open(handle, "wb", buffering=_HUGE_PAGE) as file:
                 _write_checked(file, pieces)
-            if not self._path.exists():
+            if is_first := not self._path.exists():
                 os.replace(partial, self._path)
+            return is_first
         finally:
             Path(partial).unlink(missing_ok=True)
 
@@ -201,7 +204,7 @@ def describe_bytes(count: float) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
 
 
-def _write_checked(file: io.BufferedWriter, pieces: list[bytes | memoryview]) -> None:
+def _write_checked(file: BinaryIO, pieces: list[bytes | memoryview]) -> None:
     """In whole huge pages, which Linux then maps as such. The checksum also shows what a power cut has lost."""
     checksum, end = xxhash.xxh3_64(), file.write(bytes(_CHECKSUM_BYTES))
     for rest in pieces:
@@ -214,7 +217,7 @@ def _write_checked(file: io.BufferedWriter, pieces: list[bytes | memoryview]) ->
     file.write(checksum.digest())
 
 
-def _read_header(file: io.BufferedReader) -> Any:
+def _read_header(file: BinaryIO) -> Any:
     file.seek(_CHECKSUM_BYTES)
     return json.loads(file.readline(2**24))
 

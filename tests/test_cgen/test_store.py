@@ -5,6 +5,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -49,6 +50,14 @@ def test_any_damage_is_noticed():
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
             path.write_bytes(damaged)
             assert is_built() and path.read_bytes() == data
+
+
+def test_damage_that_cannot_be_removed_is_never_used(monkeypatch):
+    is_built()
+    path = store.files()[0].path
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    monkeypatch.setattr("pathlib.Path.unlink", Mock(side_effect=OSError(errno.EROFS, "Read-only file system")))
+    assert is_built() and is_built()
 
 
 def test_files_are_private_and_others_are_not_trusted(disk_cache, monkeypatch):
