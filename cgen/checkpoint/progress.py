@@ -11,7 +11,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 log = logging.getLogger("cgen.progress")
-LOG_SECONDS = 5  # between lines
+BAR_SECONDS, LOG_SECONDS = 0.5, 5  # before a bar shows, and before each line
 COMPILING = "Compiling the kernels, which takes a minute or two and is needed only once"
 
 
@@ -20,17 +20,21 @@ class Progress(tqdm):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options.pop("name", None)
-        options.update(disable=False, leave=False, delay=0.5)
-        self._is_logged, self._next_line = not _is_terminal(), time.monotonic() + LOG_SECONDS
+        options.update(disable=False, leave=False)
+        self._is_logged = not _is_terminal()
+        # Not tqdm's own delay: the hub's client draws bars within that, and they are then never wiped.
+        self._quiet_until = time.monotonic() + (LOG_SECONDS if self._is_logged else BAR_SECONDS)
         if self._is_logged:
             options.update(file=io.StringIO(), ncols=0, bar_format=None)
         super().__init__(*arguments, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        if time.monotonic() < self._quiet_until:
+            return False
         if not self._is_logged:
             return super().display(msg, pos)
-        if msg is None and time.monotonic() >= self._next_line:  # a download redraws its bar for every chunk
-            self._next_line = time.monotonic() + LOG_SECONDS
+        if msg is None:  # else the bar is closing
+            self._quiet_until = time.monotonic() + LOG_SECONDS
             log.info("%s", self)
         return False
 
