@@ -60,7 +60,9 @@ def measure(options: argparse.Namespace) -> dict[str, list[float]]:
                 request = request_for(index)
                 figures = {"cgen": launch(index), "Importing torch": time_torch()}
                 figures["Answering warm"] = engine.generate(**request, cache_scope=str(index)).stats.total_seconds
-                figures["cgen, less those two"] = figures["cgen"] - figures["Importing torch"] - figures["Answering warm"]
+                figures["cgen, less those two"] = (
+                    figures["cgen"] - figures["Importing torch"] - figures["Answering warm"]
+                )
                 if options.llama_server:
                     figures["llama.cpp"] = time_llama(options, engine.render(**request).token_ids)
                 for name, figure in figures.items():
