@@ -6,7 +6,7 @@ import random
 from collections.abc import Sequence
 
 from bench.data import packages
-from cgen.bench.workload import WARM_UP, WARM_UP_QUESTION, Task, from_file  # noqa: F401
+from cgen.bench.workload import Task
 
 CALL_SPLITS = ("simple_python", "multiple", "parallel")
 

@@ -12,7 +12,6 @@ import joblib
 import cgen
 from bench.peers import llama_cpp
 from cgen.bench import BenchError, machine
-from cgen.bench.machine import caption  # noqa: F401
 from cgen.cli.arguments import natural as natural
 from cgen.cli.arguments import positive
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import cgen
 from bench.peers import llama_cpp
-from cgen.bench.sides import PLAIN_SAMPLING, Cgen, Outcome, Sampling, Side, warm_up  # noqa: F401
+from cgen.bench.sides import Outcome, Sampling
 from cgen.bench.workload import Task
 from cgen.checkpoint import Checkpoint
 

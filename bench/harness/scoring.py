@@ -1,1 +1,0 @@
-from cgen.bench.scoring import *  # noqa: F403

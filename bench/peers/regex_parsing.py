@@ -1,1 +1,0 @@
-from cgen.bench.regex_parsing import *  # noqa: F403

@@ -1,1 +1,0 @@
-from cgen.bench.report.intervals import *  # noqa: F403

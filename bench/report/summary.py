@@ -1,1 +1,0 @@
-from cgen.bench.report.summary import *  # noqa: F403

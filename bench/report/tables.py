@@ -1,1 +1,0 @@
-from cgen.bench.report.tables import *  # noqa: F403
