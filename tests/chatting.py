@@ -9,16 +9,11 @@ import pydantic
 import tiny
 from cgen.core.request import Request
 from cgen.server.fields import IGNORED
+from scripted_engine import call
 
 HELLO = {"model": "default", "messages": tiny.ask("Say hello."), "temperature": 0, "max_tokens": 4}
 # Without its stop tokens, the model writes for minutes.
 ENDLESS = HELLO | {"max_tokens": 7000, "logit_bias": {"0": -100, "2": -100}}
-
-
-def call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
 THOUGHT_AND_CALLS = "\n".join(
     [
         "<think>\nHm é.\n</think>\n\nOn it.",

@@ -18,7 +18,7 @@ def json_text(value: Any, field: str, *, mend: bool = False) -> str:
         text.encode()
     except UnicodeEncodeError:
         if mend:
-            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            return _mended(text)
         raise RequestError(f"{field}: holds a lone surrogate, which is not valid Unicode") from None
     except RecursionError:
         raise RequestError(f"{field}: is nested too deeply") from None
@@ -44,7 +44,11 @@ def given_fields(value: Any, field: str) -> dict[str, Any]:
 def given_text(value: Any, field: str) -> str:
     if not isinstance(value, str):
         raise RequestError(f"{field}: must be a string, not {type(value).__name__}")
-    return str(plain_copy(value, field, mend=True))
+    return _mended(value)
+
+
+def _mended(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class MessageWriter(BlockWriter):
 
     def begin(self) -> Iterator[Json]:
         """The counts come with the reply, in `message_delta`."""
-        blank = {"content": [], "stop_reason": None, "stop_sequence": None}
+        blank: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         yield {
             "type": "message_start",
             "message": self._head | blank | {"usage": {"input_tokens": 0, "output_tokens": 0}},

@@ -26,7 +26,7 @@ class ResponseWriter(BlockWriter):
         super().__init__()
         self._id, self._tools, self._keep = uuid.uuid4().hex, tools, keep
         head = {"id": f"resp_{self._id}", "object": "response", "created_at": int(time.time())}
-        blank = {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
+        blank: Json = {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
         self._begun = head | blank | settings
         self._numbers = itertools.count()
 
@@ -101,8 +101,8 @@ class ResponseWriter(BlockWriter):
         kind, status = self._type(block), "incomplete" if block.is_cut else "completed" if is_done else "in_progress"
         item: Json = {"id": self._item_id(block), "type": kind, "status": status}
         if not block.call:
-            item |= {"role": "assistant"} if kind == "message" else {"summary": []}
-            return item | {"content": [_part(block)] if is_done else []}
+            extra: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
+            return item | extra | {"content": [_part(block)] if is_done else []}
         text = custom_input(block.text) if is_done and kind == "custom_tool_call" else block.text
         return item | self._tools.address(block.call.function.name) | {"call_id": block.call.id, _ITEMS[kind][2]: text}
 

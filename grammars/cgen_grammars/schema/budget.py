@@ -62,5 +62,13 @@ def spend(num_steps: int) -> None:
         time.sleep(0)  # or the engine's thread would wait 5 ms for the GIL after each kernel
 
 
+@contextlib.contextmanager
+def paid_by_time() -> Iterator[None]:
+    """For a library's work that reports no count."""
+    start = time.thread_time()
+    yield
+    spend(5 + int((time.thread_time() - start) * 1e6))
+
+
 def seconds_left() -> float:
     return (current.num_left if (current := _current.get()) else COMPILE_STEPS) * 1e-6

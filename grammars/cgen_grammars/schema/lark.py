@@ -6,12 +6,11 @@ A string is one lexeme of the mask, escapes and all, so only a regular expressio
 import functools
 import json
 import re
-import time
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from cgen_grammars.cache import cached
-from cgen_grammars.schema.budget import spend
+from cgen_grammars.schema.budget import paid_by_time, spend
 from cgen_grammars.schema.pattern import to_python
 
 MAX_PARTS = 600  # definitions and brackets; llguidance compiles by recursion, and many more could crash the process
@@ -19,11 +18,12 @@ _MAX_PATTERN_LENGTH = 20_000
 _BYTES_PER_STEP = 32
 _LIMITS = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 _ANYTHING = r"[\s\S]*"
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'  # closers are optional, so that no stretch of a broken grammar is read twice
 _TOKEN = re.compile(
-    rf"(?://|#).*|->[ \t]*\w+|({_STRING}(?:\s*\.\.\s*{_STRING}|i\b)?|/(?:[^/\\]|\\.)++/[imslux]*"
+    rf"(?://|#).*|->[ \t]*\w+|({_STRING}(?:\s*\.\.\s*{_STRING}|i\b)?|/(?:[^/\\]|\\.)++/?[imslux]*"
     r"|~\s*\d+(?:\s*\.\.\s*\d+)?|\{[\d, ]+\}|%?\w[\w.]*|\S|\n)"
 )
+_EXTENSIONS = {"&", "~", "<", "@"}  # of llguidance
 _OPERATORS = {"(": "(?:", "[": "(?:", "]": ")?", **{mark: mark for mark in ")|*+?"}}
 _DECIMAL = r"(?:\d+\.\d*|\.\d+)"
 _FLOAT = rf"(?:\d+[eE][+-]?\d+|{_DECIMAL}(?:[eE][+-]?\d+)?)"
@@ -52,12 +52,12 @@ _COMMON = {  # the terminals of `%import common`; one that is not here is left t
 @cached
 def to_pattern(grammar: str) -> str:
     """A pattern for the grammar's texts, and for more where it is recursive. Raises ValueError if it is broken."""
-    spend(1000 + 10 * len(grammar))
+    spend(10 * len(grammar))
     statements = _statements(grammar)
     if len(statements) + sum(tokens.count("(") + tokens.count("[") for tokens in statements) > MAX_PARTS:
         raise ValueError(f"it has over {MAX_PARTS} definitions and brackets")
-    if others := {token for tokens in statements for token in tokens if token[0] == "%"} - {"%import", "%ignore"}:
-        raise ValueError(f"{min(others)} is not supported")
+    if others := {token for tokens in statements for token in tokens if _is_unsupported(token)}:
+        raise ValueError(f"{min(others):.60} is not supported")
     if error := _matcher(grammar).get_error():
         raise ValueError(error.partition("\n")[0][:200])
     try:
@@ -67,17 +67,15 @@ def to_pattern(grammar: str) -> str:
 
 
 def accepts(grammar: str, text: str) -> bool:
-    """Parsing reports no count, so it is paid for by this thread's own time."""
-    spend(1000)
     matcher, data = _matcher(grammar), list(text.encode(errors="replace"))
     for at in range(0, len(data), _BYTES_PER_STEP):
-        start = time.thread_time()
-        if not matcher.consume_tokens(data[at : at + _BYTES_PER_STEP]):
-            return False
-        spend(int((time.thread_time() - start) * 1e6))
+        with paid_by_time():
+            if not matcher.consume_tokens(data[at : at + _BYTES_PER_STEP]):
+                return False
     return matcher.is_accepting()
 
 
+@paid_by_time()
 def _matcher(grammar: str) -> LLMatcher:
     return LLMatcher(_byte_tokenizer(), LLMatcher.grammar_from_lark(grammar), log_level=0, limits=_LIMITS)
 
@@ -141,6 +139,10 @@ class _Expander:
                 parts.append(f"(?:(?:{pattern}){gap})" if gap and _is_lexeme(token) else f"(?:{pattern})")
             spend(1 + len(parts[-1]) // 32)
         return f"(?:{''.join(parts)})"
+
+
+def _is_unsupported(token: str) -> bool:
+    return token in _EXTENSIONS or (token[0] == "%" and token not in ("%import", "%ignore"))
 
 
 def _is_lexeme(token: str) -> bool:

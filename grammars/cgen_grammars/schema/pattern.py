@@ -3,7 +3,6 @@
 import contextlib
 import re
 import sys
-import time
 from collections.abc import Callable, Iterable
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import regex
 
 from cgen_grammars.cache import cached
-from cgen_grammars.schema.budget import seconds_left, spend
+from cgen_grammars.schema.budget import paid_by_time, seconds_left, spend
 
 Ranges = tuple[tuple[int, int], ...]  # code points, both ends included
 Spelling = Callable[[Ranges], str]  # a regex for any one of these characters, as a string syntax writes it
@@ -128,10 +127,8 @@ def matches(pattern: str, text: str) -> bool:
     """A search may backtrack, and reports no count, so it is paid for by this thread's own time."""
     compiled, found = compile_pattern(pattern), False
     while found is False:
-        start = time.thread_time()
-        with contextlib.suppress(TimeoutError):  # by a clock that other threads move too
+        with paid_by_time(), contextlib.suppress(TimeoutError):  # by a clock that other threads move too
             found = compiled.search(text, timeout=seconds_left() + 0.01, concurrent=True)
-        spend(5 + int((time.thread_time() - start) * 1e6))
     return found is not None
 
 

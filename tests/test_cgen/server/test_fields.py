@@ -13,7 +13,8 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 import tiny
 from cgen.server.chat.request import ChatFields
 from cgen.server.fields import MAX_UNKNOWN
-from chatting import ENDLESS, HELLO, THOUGHT_AND_CALLS, call, error_of, post, strictly, unruled
+from chatting import ENDLESS, HELLO, THOUGHT_AND_CALLS, error_of, post, strictly, unruled
+from scripted_engine import call
 
 CALL = HELLO | {"tools": [tiny.FAN], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 96}
 

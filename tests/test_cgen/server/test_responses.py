@@ -12,7 +12,8 @@ import tiny
 from cgen.errors import ClosedError
 from cgen.server.responses import store
 from cgen.server.responses.request import ResponsesFields
-from chatting import THOUGHT_AND_CALLS, call, named_events, strictly, unruled
+from chatting import THOUGHT_AND_CALLS, named_events, strictly, unruled
+from scripted_engine import call
 
 FAN = {"type": "function", "strict": False, **tiny.FAN["function"]}
 SQL = {"type": "custom", "name": "sql", "format": {"type": "grammar", "syntax": "regex", "definition": "SELECT .+"}}

@@ -78,6 +78,8 @@ def test_the_model_is_shown_the_grammar():
         (custom("(", "regex"), "'run'.*cannot be used"),
         (custom('start: %json {"type": "string"}'), "'run'.*%json"),
         (custom("start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(MAX_PARTS))), "'run'.*definitions"),
+        (custom("start: A\nA: /a+/ & /.a/"), "'run'.*&"),
+        (custom("start: " + "/\\" * 50_000), "'run'.*cannot be used"),
         (custom("a", "ebnf"), r"tools\[0\].format"),
     ],
 )
