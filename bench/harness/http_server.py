@@ -39,7 +39,7 @@ def running(app: FastAPI) -> Iterator[str]:
 def serving(model: str, **limits: int) -> Iterator[tuple[str, subprocess.Popen[str]]]:
     """Gives the URL and the process of `cgen serve`."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in limits.items()]
-    command = [sys.executable, "-m", "cgen", "serve", "--model", model, "--port=0", *flags]
+    command = [sys.executable, "-m", "cgen", "serve", "--model", model, "--port=0", "--disk-prefixes=none", *flags]
     environment = os.environ | {"CGEN_API_KEY": "", "CGEN_API_KEYS": ""}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr

@@ -36,7 +36,7 @@ def send(url, tokenizer, id, why, request, seen_with=None, route=None, repeat=No
     return TestClient(create_app(engine), "http://localhost").post("/v1/chat/completions", json=request), engine
 
 
-@pytest.mark.parametrize("case", map(json.loads, LINES), ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", [json.loads(line) for line in LINES], ids=lambda case: case["id"])
 def test_the_case_holds(url, engine, smollm2_tokenizer, monkeypatch, case):
     if case["id"] == "r-inner-quote-call":
         pytest.skip("the mask still ends the string there")
