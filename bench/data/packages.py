@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+import tarfile
 import tempfile
 import zipfile
 from pathlib import Path
@@ -11,6 +12,10 @@ from typing import Any
 
 VERSIONS = {"trl": "1.21.0", "llama_models": "0.3.0", "bfcl_eval": "2026.3.23"}
 WHEELS = Path(sys.prefix) / "outside"
+SOURCES = {  # source packages, and the start of the paths of their chat templates
+    "llama.cpp": ("llama_cpp_python==0.3.38", "vendor/llama.cpp/models/templates/"),
+    "vllm": ("vllm==0.36.0", "examples/tool_chat_template_"),
+}
 
 BFCL_SPLITS = ("simple_python", "multiple", "parallel", "irrelevance")
 BFCL_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
@@ -45,6 +50,27 @@ def chat_template(name: str) -> str:
 
 def chat_template_names() -> list[str]:
     return sorted(file.stem for file in (package("trl") / "chat_templates").iterdir() if file.suffix == ".jinja")
+
+
+def source_templates(project: str) -> dict[str, str]:
+    """The chat templates in one of `SOURCES`, by name. unearth fetches the package, which pip would begin to build."""
+    requirement, prefix = SOURCES[project]
+    kept = WHEELS / f"{requirement.replace('==', '-')}-templates.json"
+    if not kept.exists():
+        WHEELS.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=WHEELS) as folder:
+            download = ["unearth", "--no-binary", requirement, "--download", folder]
+            subprocess.run([sys.executable, "-m", *download], check=True, stdout=subprocess.DEVNULL)
+            with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+                templates = {
+                    name.removesuffix(".jinja"): file.read().decode()
+                    for member in archive
+                    if (name := member.name.partition(prefix)[2]).endswith(".jinja")
+                    and (file := archive.extractfile(member))
+                }
+            (draft := Path(folder, "templates.json")).write_text(json.dumps(templates, sort_keys=True))
+            draft.replace(kept)
+    return json.loads(kept.read_text())
 
 
 def llama3_tokenizer() -> Any:

@@ -1,6 +1,7 @@
 """How a model would run, from its small files alone."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from cgen.checkpoint import Checkpoint, fp8
 from cgen.core.limits import Limits
@@ -23,6 +24,9 @@ def check(
     chosen = catalog.find(dialect) if dialect else None
     detection = Prompter(checkpoint.load_tokenizer(), chat_template, chosen).detection
     yield f"Dialect:  {detection.dialect.name}: {detection.reason}"
+    if detection.is_inferred:
+        declaration = replace(detection.dialect, name="my_model").as_python()
+        yield from (f"          {line}" for line in declaration.splitlines())
     yield f"Path:     {path}: {reason}{'; a probe at load has the last word' * (path == 'packed')}"
     yield f"FP8:      {fp8.describe(checkpoint)}"
     budget = place(checkpoint, "auto", True, Limits())

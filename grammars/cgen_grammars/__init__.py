@@ -5,7 +5,7 @@ from cgen_grammars.errors import ContextLengthError, GrammarError, RequestError
 from cgen_grammars.mask import Constraint, Vocabulary, stop_ids, unmasked_keywords
 from cgen_grammars.prompt.detect import Detection, detect
 from cgen_grammars.prompt.prompter import Prompt, Prompter, Spelled
-from cgen_grammars.syntax import JSON, PYTHON, Keywords, Literals, Quote, Tagged
+from cgen_grammars.syntax import JSON, PYTHON, Keywords, Literals, Nested, Quote, Tagged
 from cgen_grammars.syntax.call_form import BareCode, Form, Markers
 from cgen_grammars.syntax.cursor import Submit
 from cgen_grammars.text import Event, Function, Parsed, Parser, ToolCall
@@ -27,6 +27,7 @@ __all__ = [
     "Keywords",
     "Literals",
     "Markers",
+    "Nested",
     "Parsed",
     "Parser",
     "Prompt",

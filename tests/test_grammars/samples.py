@@ -5,13 +5,14 @@ import random
 import re
 from pathlib import Path
 
+import jsonschema
 import numpy as np
 
-from cgen_grammars import Constraint, Parser, catalog
+from cgen_grammars import Constraint, Parser, Turn, catalog, prepare_tools
 
 DIALECTS = [catalog.find(name) for name in catalog.names()]
 FAMILIES = ["hermes", "granite", "kimi_k2", "qwen3_coder", "seed_oss", "deepseek_v32", "glm47"]
-FAMILIES += ["llama4_pythonic", "lfm2", "gemma4", "gpt_oss"]
+FAMILIES += ["llama4_pythonic", "lfm2", "gemma4", "gpt_oss", "minimax_m3"]
 
 
 def cases(name):
@@ -66,7 +67,15 @@ def allowed(constraint, vocabulary):
 
 def walk(vocabulary, dialect, turn, rng, max_steps=400):
     """Tokens drawn under the mask, or None if the turn did not end. Markers and closers are favoured."""
-    hints = [*markers_of(dialect), "\n</parameter>", "</｜DSML｜parameter>", "functools", *"\"\"''}}]]),\\"]
+    closers = re.findall(r"\$value([^\0]+)|(\S+/)\$key", "\0".join(dialect.texts))
+    hints = [
+        *markers_of(dialect),
+        *map("".join, closers),
+        "\n</parameter>",
+        "</｜DSML｜parameter>",
+        "functools",
+        *"\"\"''}}]]),\\",
+    ]
     hints = [vocabulary.mask_tokenizer(dialect.texts).tokenize_str(hint) for hint in hints]
     constraint = Constraint(vocabulary, dialect, turn)
     tokens = []
@@ -83,6 +92,41 @@ def walk(vocabulary, dialect, turn, rng, max_steps=400):
         constraint.advance(step)
         tokens += step
     return None
+
+
+def events_of(vocabulary, dialect, turn, tokens):
+    parser = Parser(dialect, turn, vocabulary)
+    return merged([event for token in tokens for event in parser.feed_token(token)] + parser.finish())
+
+
+def checked_walks(dialect, vocabularies, rng):
+    """One random turn in each vocabulary, which must parse and validate. Gives the number of calls."""
+    num_calls = 0
+    for vocabulary in vocabularies:
+        schemas = {name: random_schema(rng)[0] for name in ("get", "get.all")}
+        turn = Turn(
+            prepare_tools([{"name": name, "parameters": schema} for name, schema in schemas.items()]),
+            rng.choice(["required", "required", "auto", "auto", "none"]),
+            parallel=rng.random() < 0.7,
+            answer_schema=random_schema(rng)[0] if rng.random() < 0.25 else None,
+            reasoning=rng.choice(["optional", "open", "off"]),
+        )
+        if (tokens := walk(vocabulary, dialect, turn, rng)) is None:
+            continue
+        text = b"".join(map(vocabulary.token_bytes, tokens)).decode()
+        events = events_of(vocabulary, dialect, turn, tokens)
+        assert events == read(dialect, turn, [text])
+        assert not [event for event in events if event[0] == "call_error"], text
+        names, calls, answer = ([e[1] for e in events if e[0] == kind] for kind in ("call_start", "call_end", "text"))
+        for name, arguments in zip(names, calls, strict=True):
+            jsonschema.validate(json.loads(arguments), schemas[name])
+        if turn.choice == "required":
+            assert calls and not answer, text
+        elif turn.answer_schema and not calls:
+            jsonschema.validate(json.loads("".join(answer)), turn.answer_schema)
+        assert len(calls) <= (0 if turn.choice == "none" else len(tokens) if turn.parallel else 1)
+        num_calls += len(calls)
+    return num_calls
 
 
 KEYS = ["a", "ab", "name", "from", "page[size]", "sort by", "größe", "$ref"]

@@ -1,9 +1,10 @@
 """The built-in dialects. Data only."""
 
 from dataclasses import replace
+from typing import Any
 
 from cgen_grammars.dialects.dialect import Dialect
-from cgen_grammars.syntax import JSON, JSON_WORDS, PYTHON, PYTHON_WORDS, Keywords, Literals, Quote, Tagged
+from cgen_grammars.syntax import JSON, JSON_WORDS, PYTHON, PYTHON_WORDS, Keywords, Literals, Nested, Quote, Tagged
 from cgen_grammars.syntax.call_form import BareCode, Form, Markers
 
 _CALL = '{"name": "$name", "arguments": $arguments}'
@@ -17,6 +18,11 @@ _IM_END = ("<|im_end|>",)
 _GLM_STOPS = ("<|observation|>", "<|user|>")
 _DEEPSEEK_STOPS = ("<｜end▁of▁sentence｜>",)
 _LLAMA3_STOPS = ("<|eot_id|>", "<|eom_id|>")
+
+
+def _forgiving(name: str, form: Form, **fields: Any) -> Dialect:
+    """A dialect whose calls count without their first marker too."""
+    return Dialect(name, form, variants=form.without_opener(), **fields)
 
 
 def _array(opener: str, closer: str = "", call: str = _CALL) -> Form:
@@ -50,7 +56,7 @@ _JSON_IN_TAGS = (
         respellings=(replace(_HERMES, separator="", close="\n\n"),),
         reasoning=_THINK_PARAGRAPH,
         stop_tokens=_IM_END,
-        aliases=("qwen3_json",),
+        aliases=("qwen3_json", "granite4", "ripple"),
     ),
     Dialect(
         "glm5_json",
@@ -123,7 +129,7 @@ _JSON_IN_TAGS = (
         answer=Markers("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
         other_answers=(Markers("<|START_TEXT|>", "<|END_TEXT|>"),),
         stop_tokens=("<|END_OF_TURN_TOKEN|>",),
-        aliases=("cohere_command3",),
+        aliases=("cohere_command3", "cohere_command4"),
     ),
     Dialect(
         "apertus",
@@ -142,7 +148,7 @@ _DEEPSEEK_V31 = Form(
 )
 
 _NAME_HEADERS = (
-    Dialect(
+    _forgiving(
         "deepseek_v3",
         replace(
             _DEEPSEEK_V31,
@@ -152,8 +158,8 @@ _NAME_HEADERS = (
         reasoning=_THINK_LINE,
         stop_tokens=_DEEPSEEK_STOPS,
     ),
-    Dialect("deepseek_v31", _DEEPSEEK_V31, reasoning=_THINK, stop_tokens=_DEEPSEEK_STOPS),
-    Dialect(
+    _forgiving("deepseek_v31", _DEEPSEEK_V31, reasoning=_THINK, stop_tokens=_DEEPSEEK_STOPS),
+    _forgiving(
         "kimi_k2",
         Form(
             "<|tool_call_begin|>functions.$name:$index<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
@@ -178,17 +184,18 @@ _NAME_HEADERS = (
 # C. A tag for each argument
 
 _INVOKE = Form('<invoke name="$name">\n$arguments</invoke>\n', Tagged('<parameter name="$key">$value</parameter>\n'))
-_DSML_TAG = '<｜DSML｜parameter name="$key" string="{}">$value</｜DSML｜parameter>\n'
+_M3 = "]<]minimax[>["
 
 
-def _dsml(name: str, block: str) -> Dialect:
+def _dsml(name: str, block: str, prefix: str = "｜DSML｜") -> Dialect:
+    tag = f'<{prefix}parameter name="$key" string="{{}}">$value</{prefix}parameter>\n'
     form = Form(
-        '<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>\n',
-        Tagged(_DSML_TAG.format("false"), string_tag=_DSML_TAG.format("true"), empty="\n"),
-        open=f"\n\n<｜DSML｜{block}>\n",
-        close=f"</｜DSML｜{block}>",
+        f'<{prefix}invoke name="$name">\n$arguments</{prefix}invoke>\n',
+        Tagged(tag.format("false"), string_tag=tag.format("true"), empty="\n"),
+        open=f"\n\n<{prefix}{block}>\n",
+        close=f"</{prefix}{block}>",
     )
-    return Dialect(name, form, reasoning=_THINK, stop_tokens=_DEEPSEEK_STOPS)
+    return _forgiving(name, form, reasoning=_THINK, stop_tokens=_DEEPSEEK_STOPS)
 
 
 _QWEN_TAG = "<parameter=$key>\n$value\n</parameter>\n"
@@ -200,16 +207,15 @@ _QWEN_CODER = Form(
 _PYTHON_REPR = replace(PYTHON, like_repr=True)
 
 _TAGGED = (
-    Dialect(
+    _forgiving(
         "qwen3_coder",
         _QWEN_CODER,
-        variants=_QWEN_CODER.without_opener(),
         respellings=(replace(_QWEN_CODER, close="\n"), replace(_QWEN_CODER, syntax=Tagged(_QWEN_TAG, _PYTHON_REPR))),
         reasoning=_THINK_PARAGRAPH,
         stop_tokens=_IM_END,
-        aliases=("qwen3_xml",),
+        aliases=("qwen3_xml", "qwen4", "granite_toolcall_parser", "step3p5", "step5"),
     ),
-    Dialect(
+    _forgiving(
         "seed_oss",
         Form(
             "<seed:tool_call>\n<function=$name>\n$arguments</function>\n</seed:tool_call>",
@@ -219,13 +225,13 @@ _TAGGED = (
         reasoning=Markers("<seed:think>", "</seed:think>", after="\n"),
         stop_tokens=("<seed:eos>",),
     ),
-    Dialect(
+    _forgiving(
         "minimax_m2",
         replace(_INVOKE, open="\n<minimax:tool_call>\n", close="</minimax:tool_call>"),
         reasoning=_THINK_PARAGRAPH,
         stop_tokens=("[e~[",),
     ),
-    Dialect(
+    _forgiving(
         "minimax_invoke",
         replace(_INVOKE, open="<tool_call>\n", close="</tool_call>"),
         reasoning=_THINK_LINE,
@@ -233,6 +239,18 @@ _TAGGED = (
     ),
     _dsml("deepseek_v32", "function_calls"),
     _dsml("deepseek_v4", "tool_calls"),
+    _dsml("deepseek_v41", "calls", "｜DSML｜ "),
+    Dialect(
+        "minimax_m3",
+        Form(
+            f'{_M3}<invoke name="$name">$arguments{_M3}</invoke>\n',
+            Nested(f"{_M3}<$key>", f"{_M3}</$key>"),
+            open=f"{_M3}<tool_call>\n",
+            close=f"{_M3}</tool_call>",
+        ),
+        reasoning=Markers("<mm:think>", "</mm:think>"),
+        stop_tokens=("[e~[",),
+    ),
     Dialect(
         "glm45",
         Form(
@@ -248,6 +266,7 @@ _TAGGED = (
         ),
         reasoning=replace(_THINK, before="\n"),
         stop_tokens=_GLM_STOPS,
+        aliases=("ling3", "poolside_v1"),
     ),
     Dialect(
         "glm47",
@@ -261,6 +280,12 @@ _TAGGED = (
 
 _PYTHONIC = Form("$name($arguments)", Keywords(), open="[", separator=", ", close="]")
 _LFM2_QUOTES = tuple(replace(quote, multiline=True) for quote in reversed(PYTHON.quotes))
+
+
+def _gemma_values(mark: str) -> Literals:
+    words = (JSON_WORDS, ("true", "false", "None"))
+    return Literals((Quote(mark, escapes=None),), words, comma=",", colon=":", bare_keys=True)
+
 
 _CALL_LITERALS = (
     Dialect(
@@ -296,18 +321,14 @@ _CALL_LITERALS = (
     ),
     Dialect(
         "gemma4",
-        Form(
-            "<|tool_call>call:$name$arguments<tool_call|>",
-            Literals(
-                (Quote('<|"|>', escapes=None),),
-                (JSON_WORDS, ("true", "false", "None")),
-                comma=",",
-                colon=":",
-                bare_keys=True,
-            ),
-        ),
+        Form("<|tool_call>call:$name$arguments<tool_call|>", _gemma_values('<|"|>')),
         reasoning=Markers("<|channel>thought", "<channel|>", repeats=True),
         stop_tokens=("<|tool_response>", "<turn|>"),
+    ),
+    Dialect(
+        "functiongemma",
+        Form("<start_function_call>call:$name$arguments<end_function_call>", _gemma_values("<escape>")),
+        stop_tokens=("<start_function_response>", "<end_of_turn>"),
     ),
     Dialect(
         "olmo3",
@@ -327,7 +348,14 @@ _CALL_LITERALS = (
 
 _NEXT_MESSAGE = "<|start|>assistant"
 _CHANNEL = "<|channel|>${commentary,analysis}"
-_BODY = "${ json, <|constrain|>json,<|constrain|>json,}<|message|>$arguments"
+_BODY = "${ json, <|constrain|>json,<|constrain|>json, <|constrain|> json,}<|message|>$arguments"
+
+_INKLING_TEXT = Markers("<|content_text|>", "<|end_message|>")
+
+
+def _k3(channel: str) -> Markers:
+    return Markers(f"<|open|>{channel}<|sep|>", f"<|close|>{channel}<|sep|>")
+
 
 _CHANNELS = (
     Dialect(
@@ -342,6 +370,58 @@ _CHANNELS = (
         max_calls=1,
         aliases=("openai",),
     ),
+    Dialect(
+        "muse",
+        Form(
+            ' to=$name<|message|><atem:function_calls>\n<atem:invoke name="$name">\n'
+            "$arguments</atem:invoke>\n</atem:function_calls>",
+            Tagged('<atem:parameter name="$key">$value</atem:parameter>\n'),
+            separator="<|eom|>" + _NEXT_MESSAGE,
+            unmarked=True,
+        ),
+        reasoning=Markers("to=self<|message|>", "<|eom|>", before=" ", after=_NEXT_MESSAGE),
+        answer=Markers(" to=user<|message|>"),
+        preamble=Markers(" to=commentary<|message|>", "<|eom|>", after=_NEXT_MESSAGE),
+        stop_tokens=("<|eot|>",),
+        aliases=("muse_glimmer", "musespark"),
+    ),
+    Dialect(
+        "inkling",
+        Form(
+            '$name<|content_invoke_tool_json|>{"name":"$name","args":$arguments}<|end_message|>',
+            Literals(comma=",", colon=":"),
+            separator="<|message_model|>",
+            unmarked=True,
+        ),
+        reasoning=Markers("<|content_thinking|>", "<|end_message|>", after="<|message_model|>"),
+        answer=_INKLING_TEXT,
+        preamble=replace(_INKLING_TEXT, after="<|message_model|>"),
+        stop_tokens=("<|content_model_end_sampling|>",),
+    ),
+    Dialect(
+        "kimi_k3",
+        Form(
+            '<|open|>call tool="$name" index="$number"<|sep|>$arguments<|close|>call<|sep|>',
+            Tagged(
+                '<|open|>argument key="$key" type="$type"<|sep|>$value<|close|>argument<|sep|>',
+                type_names=("string", "number", "number", "boolean", "null", "array", "object"),
+            ),
+            open=_k3("tools").open,
+            close=_k3("tools").close,
+            unmarked=True,
+        ),
+        reasoning=_k3("think"),
+        answer=_k3("response"),
+        preamble=_k3("response"),
+        ending=_k3("message").close,
+        stop_tokens=("<|end_of_msg|>",),
+    ),
 )
 
 DIALECTS = _JSON_IN_TAGS + _NAME_HEADERS + _TAGGED + _CALL_LITERALS + _CHANNELS
+
+# The markers of calls that go with a way of listing tools, in templates that show no call.
+IMPLIED_MARKERS = {
+    "List of tools: ": ("<|tool_call_start|>", "<|tool_call_end|>"),
+    "<|/tool|>": ("<|tool_call|>", "<|/tool_call|>"),
+}

@@ -10,13 +10,19 @@ _BY_NAME = {name: dialect for dialect in DIALECTS for name in (dialect.name, *di
 def find(name: str) -> Dialect:
     """The dialect with this name or alias."""
     if not isinstance(name, str) or name not in _BY_NAME:
-        raise RequestError(f"dialect: no dialect {name!r}; use one of {', '.join(names())}")
+        raise RequestError(
+            f"dialect: no dialect {name!r}; give none, and it is learnt from the template, or one of {', '.join(names())}"
+        )
     return _BY_NAME[name]
 
 
 def names() -> list[str]:
     """Every dialect's name, without aliases: the built-in ones, then those registered."""
     return [name for name, dialect in _BY_NAME.items() if name == dialect.name]
+
+
+def registered() -> list[Dialect]:
+    return [find(name) for name in names()[len(DIALECTS) :]]
 
 
 def register(dialect: Dialect) -> Dialect:

@@ -18,6 +18,7 @@ from cgen_grammars.turn import Turn
 
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _MAX_FORCED = 16_000  # characters; llguidance works out all that is forced in one step, and holds the GIL
+_MAX_RESPELLED = 50_000  # characters of schemas; a second syntax for them doubles the work of compiling
 _SPACE = r"/[ \t\r\n]*/"
 _SHORT_SPACE = r"/[ \n]{0,3}/"
 _WORD_START = r"/[^\s<\[{]/"
@@ -64,7 +65,10 @@ class Grammar:
     @functools.cached_property
     def arguments(self) -> dict[Form, dict[str, str]]:
         """For each form that can be generated, the rule for the arguments of each tool that it can spell."""
-        forms = [form for form in self.dialect.forms if not form.read_only and (self.is_free or not form.slip)]
+        is_large = sum(len(schema.text) for schema in self.schemas.values()) > _MAX_RESPELLED
+        forms = [self.dialect.form, *self.dialect.variants]
+        forms += [form for form in self.dialect.respellings if not is_large or form.syntax == self.dialect.form.syntax]
+        forms = [form for form in forms if not form.read_only and (self.is_free or not form.slip)]
         result: dict[Form, dict[str, str]] = {form: {} for form in forms}
         by_syntax = {form.syntax: [result[other] for other in forms if other.syntax == form.syntax] for form in forms}
         builtin = {id(result[form]) for form in forms if form.builtin}
@@ -100,7 +104,8 @@ class Grammar:
         if self.turn.reasoning == "open":
             return rules.text(reasoning)
         opener = rules.lexeme(f"{_SHORT_SPACE if takes_space else literal(markers.before)} {literal(markers.open)}")
-        return rules.text(f"{opener} {reasoning} | {body}")
+        declined = f"| {rules.lexeme(f'{_SHORT_SPACE} {literal(markers.close)}')} {after} {body}" if takes_space else ""
+        return rules.text(f"{opener} {reasoning} | {body} {declined}")
 
     def _reasoning_to_the_end(self, markers: Markers) -> list[str]:
         """Reasoning may stop unclosed after what looks like a call. It may only mention one, so it is not masked."""
@@ -118,7 +123,10 @@ class Grammar:
 
     def _fixed_body(self) -> str:
         """Calls or a JSON answer, with no text around them."""
-        options = self._blocks()
+        options, preamble = self._blocks(), self.dialect.preamble
+        if options and preamble and self.dialect.answer and preamble.open == self.dialect.answer.open:
+            # Such a model may open its text before any call, and then has to leave it empty.
+            options.append(" ".join([*map(literal, (preamble.open, preamble.close, preamble.after)), either(options)]))
         if self.answer and self.turn.choice != "required":
             with compiling(self.answer.owner):
                 value = JSON.value_rule(self.rules, self.answer.shape)
@@ -164,7 +172,9 @@ class Grammar:
 
     def _reserved_starts(self) -> list[str]:
         """Beginnings that the parser would take for reasoning or for a call."""
-        starts = [literal(self.dialect.reasoning.open)] if self.dialect.reasoning else []
+        markers = self.dialect.reasoning
+        starts = [literal(markers.open)] if markers else []
+        starts += [literal(markers.close)] if markers and self.turn.reasoning == "optional" else []
         odd_names = [tool.name for tool in self.turn.tools if not re.fullmatch(NAME_CHARACTER + "+", tool.name)]
         for form in self.dialect.forms:
             if form.unmarked and self.turn.tools:

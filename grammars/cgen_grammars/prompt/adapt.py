@@ -21,6 +21,7 @@ class Needs:
     one_system_message: bool = False
     no_system_role: bool = False
     alternating_roles: bool = False
+    tools_in_system_message: bool = False
     string_arguments: bool = False
     call_ids: Literal["any", "nine_characters", "named"] = "any"
     one_call_a_turn: bool = False
@@ -28,6 +29,7 @@ class Needs:
     answer_after_results: bool = False
     question: Literal["optional", "somewhere", "first"] = "optional"  # a message of the user
     reasoning_or_content: bool = False  # beside calls
+    empty_reasoning: bool = False  # where there is none
 
 
 def template_messages(messages: list[Message], needs: Needs) -> list[dict[str, Any]]:
@@ -44,6 +46,13 @@ def template_messages(messages: list[Message], needs: Needs) -> list[dict[str, A
     if needs.answer_after_results:
         messages = list(_acknowledge_results(messages))
     return [_as_dict(message, needs) for message in messages]
+
+
+def with_tools_in_system_message(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": ""}, *messages]
+    text = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    return [messages[0] | {"tools": text}, *messages[1:]]
 
 
 def with_instructions(messages: list[Message], instructions: str) -> list[Message]:
@@ -81,11 +90,11 @@ def orphans_as_text(messages: list[Message]) -> Iterator[Message]:
         yield message
 
 
-def calls_as_text(messages: list[Message], write_turn: Callable[[Message], str]) -> list[Message]:
-    """A conversation of plain turns: calls become the assistant's text, and results the user's."""
+def calls_as_text(messages: list[Message], write_turn: Callable[[Message], str], keeps_results: bool) -> list[Message]:
+    """Calls become the assistant's text, and results the user's unless they are kept."""
     plain: list[Message] = []
     for are_results, run in itertools.groupby(messages, key=lambda message: message.role == "tool"):
-        if are_results:
+        if are_results and not keeps_results:
             text = wording.RESULTS_MESSAGE.format(results=wording.RESULT_SEPARATOR.join(map(_told, run)))
             plain.append(Message("user", text))
         else:
@@ -185,10 +194,12 @@ def _as_dict(message: Message, needs: Needs) -> dict[str, Any]:
         "name": message.name,
         "tool_call_id": message.call_id,
         "reasoning_content": reasoning,
-        "thinking": reasoning,  # templates read it under either name
+        "reasoning": reasoning,
+        "thinking": reasoning,  # templates read it under any of these names
         "tool_calls": [_call_as_dict(call, needs) for call in message.calls],
     }
-    return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
+    empty = {"reasoning_content": ""} if needs.empty_reasoning and message.role == "assistant" else {}
+    return {"role": message.role, "content": content} | empty | {key: value for key, value in optional.items() if value}
 
 
 def _call_as_dict(call: PastCall, needs: Needs) -> dict[str, Any]:

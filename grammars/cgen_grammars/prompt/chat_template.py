@@ -1,13 +1,12 @@
 """Learn what a chat template can do, by rendering small conversations and reading the result."""
 
-import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from cgen_grammars.errors import RequestError
-from cgen_grammars.prompt.adapt import Needs, template_messages
+from cgen_grammars.prompt.adapt import Needs, template_messages, with_tools_in_system_message
 from cgen_grammars.prompt.jinja import check_template, run_template
 from cgen_grammars.prompt.messages import Message, PastCall
 
@@ -51,6 +50,12 @@ _PLAIN_TRIALS: list[_Trial] = [
 ]
 _CALL_TRIALS: list[_Trial] = [
     (
+        [_QUESTION],
+        ["probe-description"],
+        [{"tools_in_system_message": True}],
+    ),
+    ([_QUESTION, _ANSWER], ["probe-answer"], [{"empty_reasoning": True}]),
+    (
         [_QUESTION, replace(_CALLING, calls=(replace(PROBE_CALL, name="probe_unlisted"),))],
         ["probe_unlisted", "probe-value"],
         [
@@ -81,9 +86,6 @@ _QUESTION_TRIALS: list[_Trial] = [
     for rest in ([], [_ANSWER, _FOLLOW_UP], [_CALLING, _RESULT], [_CALLING, _RESULT, _ANSWER, _FOLLOW_UP])
 ]
 
-# Whole markers, or else single characters: two turns part ways at a marker, never inside one.
-_UNITS = re.compile(r"<[^<>\s]*>|\[[A-Z_/]+\]|.", re.DOTALL)
-
 
 class ChatTemplate:
     """A template with its tokenizer's special tokens, and what the probes found out about it."""
@@ -92,6 +94,7 @@ class ChatTemplate:
         check_template(source)
         self.source = source
         self._special_tokens = {"bos_token": "", "eos_token": ""} | dict(special_tokens)
+        self.eos_token = self._special_tokens["eos_token"]
         self.needs = Needs()
         for trial in _PLAIN_TRIALS + _CALL_TRIALS:
             self.needs = self._needs_for(*trial)
@@ -100,25 +103,36 @@ class ChatTemplate:
             self.needs = self._needs_for(messages, [mark for mark in expected if mark in whole], changes)
         prompt = self._probe([_QUESTION], add_generation_prompt=True, tools=[PROBE_TOOL])
         self.tool_prompt = prompt if "probe-description" in prompt else None
+        as_result, as_question = (
+            self.after_question(_ANSWER, replace(_RESULT, role=role)) for role in ("tool", "user")
+        )
+        self.marks_results = _RESULT.content in as_result and as_result != as_question
         self.named_roles = frozenset(filter(self._shows_name, ("system", "user", "assistant")))
         asked, answered = self._probe([_QUESTION]), self._probe([_QUESTION], add_generation_prompt=True)
         self.reply_header = "".join(answered.removeprefix(asked).lstrip().splitlines()[:1]) * answered.startswith(asked)
 
     def render(self, messages: list[Message], variables: Mapping[str, Any], needs: Needs | None = None) -> str:
-        conversation = template_messages(messages, needs or self.needs)
+        needs = needs or self.needs
+        conversation = template_messages(messages, needs)
+        if needs.tools_in_system_message and variables.get("tools"):
+            conversation = with_tools_in_system_message(conversation, variables["tools"])
         return run_template(self.source, {**self._special_tokens, **variables, "messages": conversation})
 
-    def call_turn(self, call: PastCall = PROBE_CALL, **variables: Any) -> str | None:
-        """What sets a turn with `call` apart from a turn with an answer; None if the template writes no calls."""
-        calling, answering = (
-            self._probe([_QUESTION, turn], tools=[PROBE_TOOL], **variables).partition(_QUESTION.content)[2]
-            for turn in (replace(_CALLING, calls=(call,)), _ANSWER)
-        )
-        if PROBE_CALL.arguments["label"] not in calling:
-            return None
-        before, _, after = answering.partition(_ANSWER.content)
-        units = _without_shared_start(_UNITS.findall(calling), _UNITS.findall(before))
-        return "".join(_without_shared_start(units[::-1], _UNITS.findall(after)[::-1])[::-1])
+    def after_question(self, *messages: Message, **variables: Any) -> str:
+        """What follows a question that tools come with. Empty if the template fails."""
+        return self._probe([_QUESTION, *messages], tools=[PROBE_TOOL], **variables).partition(_QUESTION.content)[2]
+
+    def failure(self) -> str | None:
+        """How a template that is written for tools fails on a call."""
+        # With text, a string of arguments and a short id, since many templates refuse other calls on purpose.
+        needs = replace(self.needs, string_arguments=True, call_ids="nine_characters")
+        calling = [_QUESTION, replace(_CALLING, content="Wait.")]
+        if re.search(r"\btool(s|_calls)\b", self.source) and not self._probe(calling, needs, tools=[PROBE_TOOL]):
+            try:
+                self.render(calling, {"tools": [PROBE_TOOL], "add_generation_prompt": False})
+            except RequestError as error:
+                return str(error.__cause__).rstrip(".")
+        return None
 
     def call_without_content(self) -> str:
         """A conversation with a call whose content is null. Some templates write calls, or their start, only then."""
@@ -149,8 +163,3 @@ class ChatTemplate:
             return self.render(messages, {"add_generation_prompt": False} | variables, needs)
         except RequestError:
             return ""
-
-
-def _without_shared_start(units: Sequence[str], other: Sequence[str]) -> Sequence[str]:
-    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(units, other, strict=False))
-    return units[len(list(shared)) :]

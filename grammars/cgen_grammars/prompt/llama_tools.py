@@ -4,7 +4,7 @@ from typing import Any
 
 from cgen_grammars.errors import RequestError
 from cgen_grammars.prompt.chat_template import PROBE_CALL, ChatTemplate
-from cgen_grammars.prompt.messages import PastCall
+from cgen_grammars.prompt.messages import Message, PastCall
 from cgen_grammars.tools import Tool, prepare_tools
 
 BUILTIN_DIALECT = "llama3_builtin"
@@ -17,7 +17,8 @@ _TRAINED_TOOLS = {  # name: its description and its one argument
 
 def writes_builtin_calls(template: ChatTemplate) -> bool:
     call = PastCall(PROBE_CALL.name, {"label": PROBE_CALL.arguments["label"]}, PROBE_CALL.id)
-    return f"<|python_tag|>{call.name}.call(" in (template.call_turn(call, builtin_tools=[call.name]) or "")
+    text = template.after_question(Message("assistant", calls=(call,)), builtin_tools=[call.name])
+    return f"<|python_tag|>{call.name}.call(" in text
 
 
 def trained_names(tools: tuple[Tool, ...]) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import secrets
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -13,11 +13,11 @@ from cgen_grammars.dialects.dialect import Dialect
 from cgen_grammars.errors import ContextLengthError, RequestError
 from cgen_grammars.json_input import given_fields, given_text, json_text, plain_copy
 from cgen_grammars.mask.vocabulary import backend_of
-from cgen_grammars.prompt import llama_tools, wording
+from cgen_grammars.prompt import deepseek, llama_tools, wording
 from cgen_grammars.prompt.adapt import calls_as_text, orphans_as_text, with_instructions, with_last_words, with_speakers
 from cgen_grammars.prompt.chat_template import ChatTemplate
 from cgen_grammars.prompt.control_tokens import Encoder
-from cgen_grammars.prompt.detect import Detection, detect_in, own_dialect, select_template
+from cgen_grammars.prompt.detect import Detection, detect_in, select_template
 from cgen_grammars.prompt.messages import Message, PastCall, prepare_messages, require_room
 from cgen_grammars.prompt.pieces import Pieces, find_pieces, marked
 from cgen_grammars.prompt.reasoning import ModelReasoning, reasoning_variables
@@ -25,8 +25,10 @@ from cgen_grammars.schema.schema import Schema
 from cgen_grammars.tools.tool import Tool
 from cgen_grammars.turn import ReasoningState, Turn
 
+Remember = Callable[[object, Callable[[], Any]], Any]  # gives what the function gave for the same key, or calls it
 _RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
 _CUT = str(10**24 + secrets.randbelow(10**24))  # stands where a continued message ends
+_FORMAT_PROMPT = wording.TOOL_PROMPT.rpartition("\n\n")[2]
 _SETTINGS = ("reasoning_effort", "builtin_tools", "date_string")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 
@@ -60,22 +62,30 @@ class Prompt:
 class Prompter:
     """Renders prompts for one model. `tokenizer` is a fast transformers tokenizer, and is never changed."""
 
-    def __init__(self, tokenizer: Any, chat_template: str | None = None, dialect: Dialect | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat_template: str | None = None,
+        dialect: Dialect | None = None,
+        remember: Remember = lambda key, build: build(),
+    ) -> None:
         backend = backend_of(tokenizer)
+        added_tokens = {token.content for token in backend.get_added_tokens_decoder().values()}
         sources = tokenizer.chat_template if chat_template is None else chat_template
+        sources = deepseek.template_for(added_tokens, dialect) if sources is None else sources
         for_tools, for_chat = (select_template(sources, has_tools=has_tools) for has_tools in (True, False))
         special_tokens = plain_copy(tokenizer.special_tokens_map, "tokenizer")
         self._template = ChatTemplate(for_tools, special_tokens)
         self._chat_template = self._template if for_chat == for_tools else ChatTemplate(for_chat, special_tokens)
 
-        self.detection: Detection = detect_in(self._template, dialect)
-        is_own = own_dialect(self._template, dialect) is self.detection.dialect
-        self._template_lists_tools = is_own and self.detection.shows_tools
-        self._template_writes_calls = is_own and self._template.call_turn() is not None
+        response_template = getattr(tokenizer, "response_template", None)
+        declared = [each and each.as_python() for each in (dialect, *catalog.registered())]
+        key = ("detection", for_tools, special_tokens, sorted(added_tokens), response_template, declared)
+        found = remember(key, lambda: detect_in(self._template, dialect, added_tokens, response_template))
+        self.detection: Detection = replace(found, dialect=dialect or found.dialect)
+        self._template_lists_tools = found.shows_tools and (found.is_own or dialect is None)
         self._has_builtin_tools = llama_tools.writes_builtin_calls(self._template)
-
-        added_tokens = {token.content for token in backend.get_added_tokens_decoder().values()}
-        self._reasoning = ModelReasoning(self._template, self.detection.dialect, added_tokens)
+        self._reasoning = ModelReasoning(self._template, self.detection, added_tokens)
         self._example = self.detection.dialect.render([wording.EXAMPLE_CALL], ()).strip()
         dialects = [self.detection.dialect, *map(catalog.find, catalog.names())]
         markup = [for_tools, for_chat, wording.TOOL_PROMPT, _RESULT_MARKERS]
@@ -118,7 +128,7 @@ class Prompter:
         dialect, builtin_tools = self._reasoning.dialect, frozenset[str]()
         if names is not None:
             tools = llama_tools.with_builtin_tools(tools, names)
-        if not self._template_writes_calls:
+        if not self.detection.writes_calls:
             # The supplied prompt teaches the dialect's first form, for every tool.
             listed, builtin_tools = tools, frozenset(tool.name for tool in tools if dialect.form.builtin)
         elif names is not None and tool_choice != "none":
@@ -127,8 +137,9 @@ class Prompter:
 
         try:
             conversation = [self._hidden(message) for message in conversation]
-            if not self._template_writes_calls:
-                conversation = calls_as_text(conversation, lambda turn: _written(dialect, turn, tools))
+            if not self.detection.writes_calls:
+                keeps_results = self._template_lists_tools and self._template.marks_results
+                conversation = calls_as_text(conversation, lambda turn: _written(dialect, turn, tools), keeps_results)
             asks_json = answer_schema is not None and tool_choice != "required"
             instructions = self._encoder.hide(_answer_prompt(answer_schema, answer_description)) if asks_json else ""
             shown = [] if tool_choice == "none" else [self._shown(tool) for tool in listed]
@@ -206,19 +217,20 @@ class Prompter:
         if not tools:
             uses_tools = any(message.calls or message.role == "tool" for message in conversation)
             return (self._template if uses_tools else self._chat_template).render(conversation, variables)
+        may_be_empty = tool_choice == "auto" and self.detection.dialect.form.may_be_empty
+        words = {"example": self._example, "empty": wording.EMPTY_BLOCK * may_be_empty}
         if self._template_lists_tools:
+            taught = conversation
+            if not self.detection.is_own:
+                taught = with_instructions(conversation, _FORMAT_PROMPT.format(**words))
             # Some templates assume a description, or a `type` on every property. Valid tools must work all the same.
             for listing in (tools, map(_filled_in, tools)):
                 try:
-                    return self._template.render(conversation, variables | {"tools": list(listing)})
+                    return self._template.render(taught, variables | {"tools": list(listing)})
                 except RequestError:
                     continue  # a fault in the messages is raised again below
-        instructions = wording.TOOL_PROMPT.format(
-            tools=json.dumps(tools, ensure_ascii=False),
-            example=self._example,
-            rule=wording.RULES[tool_choice],
-            empty=wording.EMPTY_BLOCK if tool_choice == "auto" and self.detection.dialect.form.may_be_empty else "",
-        )
+        listed = json.dumps(tools, ensure_ascii=False)
+        instructions = wording.TOOL_PROMPT.format(tools=listed, rule=wording.RULES[tool_choice], **words)
         return self._chat_template.render(with_instructions(conversation, instructions), variables)
 
     def _hidden(self, message: Message) -> Message:

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from cgen_grammars.dialects import Dialect, catalog
 from cgen_grammars.errors import RequestError
 from cgen_grammars.prompt.chat_template import ChatTemplate
+from cgen_grammars.prompt.detect import Detection
 from cgen_grammars.turn import ReasoningState
 
 
@@ -29,23 +29,26 @@ def reasoning_variables(effort: str | None, variables: dict[str, Any]) -> dict[s
 class ModelReasoning:
     """The markers that one model reasons between. They belong to the model, whichever dialect its calls are in."""
 
-    def __init__(self, template: ChatTemplate, dialect: Dialect, added_tokens: Collection[str]) -> None:
-        own = dialect.reasoning
-        known = [own, *(catalog.find(name).reasoning for name in catalog.names())]
-        self.markers = next((found for found in known if found and found.open.strip() in template.source), None)
-        if self.markers is None and own and (own.close.strip() in template.source or own.open.strip() in added_tokens):
-            self.markers = own
+    def __init__(self, template: ChatTemplate, detection: Detection, added_tokens: Collection[str]) -> None:
+        dialect, self.markers = detection.dialect, detection.reasoning
+        if own := dialect.reasoning:
+            is_hinted = own.close.strip() in template.source or own.open.strip() in added_tokens
+            if own.open.strip() in template.source or (own.open == self.markers.open if self.markers else is_hinted):
+                self.markers = own
+        self._question_end = template.after_question().strip()  # for some models, reasoning ends as any message does
         self.dialect = dialect if self.markers in (None, own) else replace(dialect, reasoning=self.markers)
 
     def settle(self, prompt: str, *, switched_off: bool) -> tuple[str, ReasoningState]:
         """The state that `prompt` leaves the model in, and the prompt with a block closed that must not be open."""
         if self.markers is None:
             return prompt, "off"
+        if (answer := self.dialect.answer) and not answer.optional and prompt.endswith(answer.open):
+            return prompt.removesuffix(answer.open), "off"  # the grammar begins with that marker
         ending = prompt.rstrip()
         if ending.endswith(self.markers.open.strip()):
             if not switched_off:
                 return prompt, "open"
             padding = prompt[len(ending) :]  # an empty block has the same whitespace at both ends
             return prompt + padding + self.markers.close + self.markers.after, "off"
-        is_closed = ending.endswith(self.markers.close.strip())
+        is_closed = ending.endswith(self.markers.close.strip()) and self.markers.close != self._question_end
         return prompt, "off" if switched_off or is_closed else "optional"

@@ -9,7 +9,7 @@ from cgen_grammars.syntax import JSON, Literals, Syntax
 from cgen_grammars.syntax.strings import fragment
 
 NAME_CHARACTER = "[A-Za-z0-9_.:/-]"
-_MARKER = re.compile(r"<[^<>\s$]+>|\[[A-Z_]+\]|<[^<>\n$]+(?=\$)|[^\s$]+")
+_MARKER = re.compile(r"<[^<>\s$]+>|\[[A-Z_]+\]|<[^<>\n$]+(?=\$)|\w[^$<\[{]*\[|[^\s$]+")
 _TAG = re.compile(r"\s*<[^<>$]{4}")
 
 
@@ -30,7 +30,8 @@ class Markers:
 class Form:
     """One way to write a block of calls: `open`, the calls joined by `separator`, and `close`.
 
-    `call` holds `$name` and `$arguments`, and may hold `$index` (a count from 0) or `$id` (nine letters or digits).
+    `call` holds `$name` and `$arguments`, and may hold `$index` (a count from 0), `$number` (from 1) or `$id` (nine
+    letters or digits).
     """
 
     call: str
@@ -50,7 +51,7 @@ class Form:
             raise RequestError(f"dialect: the call {self.call!r} must hold $name, and $arguments once")
         if "$name" not in self.head and not self.read_only and not isinstance(self.syntax, Literals):
             raise RequestError(f"dialect: $name must come before $arguments in {self.call!r}, to tell their types")
-        if not (self.open + self.call).partition("$")[0].strip():
+        if not self.unmarked and not (self.open + self.call).partition("$")[0].strip():
             raise RequestError(f"dialect: the call {self.call!r} needs text before it, to tell it from an answer")
 
     @property

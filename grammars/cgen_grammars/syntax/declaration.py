@@ -44,6 +44,10 @@ class Declaration:
     def __repr__(self) -> str:
         return f"<Dialect {self.name}>"
 
+    def as_python(self) -> str:
+        """The declaration, with the names that `cgen_grammars` exports."""
+        return "Dialect(\n" + "".join(f"    {argument},\n" for argument in _arguments(self)) + ")"
+
     def __hash__(self) -> int:
         return hash(self.name)
 
@@ -70,6 +74,18 @@ class Declaration:
         """The markers that end text and are no part of it."""
         closers = [markers.close for markers in (*self.answers, self.preamble) if markers]
         return tuple(filter(None, [*closers, self.ending.strip()]))
+
+
+def _arguments(value: Any) -> Iterator[str]:
+    for field in dataclasses.fields(value):
+        if (item := getattr(value, field.name)) != field.default:
+            yield ("" if field.default is dataclasses.MISSING else f"{field.name}=") + _python(item)
+
+
+def _python(value: Any) -> str:
+    if dataclasses.is_dataclass(value):
+        return f"{type(value).__name__}({', '.join(_arguments(value))})"
+    return f"({', '.join(map(_python, value))}{',' * (len(value) == 1)})" if isinstance(value, tuple) else repr(value)
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -135,7 +135,8 @@ class Literals:
                 case Number():
                     result.append(number_rule(rules, option))
                 case Array():
-                    result.append(self._bracket(rules, "[", self._items(rules, option), "]"))
+                    items = items_rule(rules, option, functools.partial(self.value_rule, rules), self._comma)
+                    result.append(self._bracket(rules, "[", items, "]"))
                 case Object():
                     result.append(self._bracket(rules, "{", self._members(rules, option), "}"))
         if rules.detail == Detail.TYPES and len(strings) > _MAX_LOOSE_CONSTANTS:
@@ -157,27 +158,6 @@ class Literals:
     @property
     def _comma(self) -> str:
         return literal(self.comma) if self.indent_level is None else f"/,( |{_INDENT})/"
-
-    def _items(self, rules: Rules, array: Array) -> str:
-        least, most = array.min_items, array.max_items
-        spend(10 + len(array.rest.options) // 8)
-        constants = [option for option in array.rest.options if isinstance(option, Constant)]
-        if array.unique and not array.prefix and len(array.rest.options) == len(constants) <= NUM_BITS:
-            distinct = dict.fromkeys(self.value_rule(rules, Shape([constant])) for constant in constants)
-            if least <= len(distinct):
-                return rules.any_order(list(distinct), [], self._comma, least=least, most=most)
-        rules.leave_out("uniqueItems", array.unique and (most is None or most > 1))
-        leading = (array.prefix or [array.rest])[:most]
-        items = ""
-        if most is None or most > len(leading):
-            rest = f"{self._comma} {self.value_rule(rules, array.rest)}"
-            items = repeat(rest, max(least - len(leading), 0), most and most - len(leading))
-            rules.leave_out("minItems", least - len(leading) > MAX_COUNT)
-            rules.leave_out("maxItems", most and most - len(leading) > MAX_COUNT)
-        for index, shape in reversed(list(enumerate(leading))):
-            items = rules.rule(f"{self._comma if index else ''} {self.value_rule(rules, shape)} {items}")
-            items += "?" if index >= least else ""
-        return items
 
     def _members(self, rules: Rules, shape: Object) -> str:
         declared = {
@@ -273,6 +253,29 @@ class Literals:
         except MalformedError:
             return None
         return None if cursor.unread or text[0].isspace() else "".join(pieces)
+
+
+def items_rule(rules: Rules, array: Array, item: Callable[[Shape], str], comma: str) -> str:
+    """An array's items, given the expression for one of a shape."""
+    least, most = array.min_items, array.max_items
+    spend(10 + len(array.rest.options) // 8)
+    constants = [option for option in array.rest.options if isinstance(option, Constant)]
+    if array.unique and not array.prefix and len(array.rest.options) == len(constants) <= NUM_BITS:
+        distinct = dict.fromkeys(item(Shape([constant])) for constant in constants)
+        if least <= len(distinct):
+            return rules.any_order(list(distinct), [], comma, least=least, most=most)
+    rules.leave_out("uniqueItems", array.unique and (most is None or most > 1))
+    leading = (array.prefix or [array.rest])[:most]
+    items = ""
+    if most is None or most > len(leading):
+        rest = f"{comma} {item(array.rest)}"
+        items = repeat(rest, max(least - len(leading), 0), most and most - len(leading))
+        rules.leave_out("minItems", least - len(leading) > MAX_COUNT)
+        rules.leave_out("maxItems", most and most - len(leading) > MAX_COUNT)
+    for index, shape in reversed(list(enumerate(leading))):
+        items = rules.rule(f"{comma if index else ''} {item(shape)} {items}")
+        items += "?" if index >= least else ""
+    return items
 
 
 JSON = Literals()

@@ -8,9 +8,9 @@ import re
 from cgen_grammars.syntax.cursor import GAP
 from cgen_grammars.syntax.rules import either, literal
 
-_SLOT = re.compile(r"\$(name|index|id|\{[^{}]*\})")
-_WORD = re.compile(r"""\$(?:name|index|id|\{[^{}]*\})|<[^<>\s"$]+>|\[[A-Z_/]+\]|"\w+"|\w+|\S""")
-_ID_TERMINALS = {"id": "/[a-zA-Z0-9]{9}/", "index": "/[0-9]{1,4}/"}
+_SLOT = re.compile(r"\$(name|index|number|id|\{[^{}]*\})")
+_WORD = re.compile(r"""\$(?:name|index|number|id|\{[^{}]*\})|<[^<>\s"$]+>|\[[A-Z_/]+\]|"\w+"|\w+|\S""")
+_ID_TERMINALS = {"id": "/[a-zA-Z0-9]{9}/", "index": "/[0-9]{1,4}/", "number": "/[0-9]{1,4}/"}
 
 
 def words(template: str) -> list[str]:
@@ -19,13 +19,13 @@ def words(template: str) -> list[str]:
 
 
 def fill(template: str, name: str, index: int) -> str:
-    values = {"name": name, "index": str(index), "id": f"call{index:05}"}
+    values = {"name": name, "index": str(index), "number": str(index + 1), "id": f"call{index:05}"}
     return _SLOT.sub(lambda slot: values.get(slot[1]) or _choices(slot[1])[0], template)
 
 
 def loose_pattern(template: str, name: str = "") -> str:
     """A regex for the template with any spacing. `name` is the regex for a tool's name."""
-    slots = {"$name": f"(?P<name>{name})", "$index": r"[\w-]{1,64}", "$id": r"[\w-]{1,64}"}
+    slots = {"$name": f"(?P<name>{name})"} | {f"${slot}": r"[\w-]{1,64}" for slot in _ID_TERMINALS}
     return "".join(
         f"(?:{'|'.join(map(loose_pattern, _choices(word[1:])))})"
         if word.startswith("${")

@@ -10,38 +10,37 @@ import regex
 from cgen_grammars.errors import RequestError
 from cgen_grammars.schema import Schema
 from cgen_grammars.schema.budget import spend
-from cgen_grammars.schema.pattern import EVERY_CHARACTER, character_class
+from cgen_grammars.schema.pattern import EVERY_CHARACTER
 from cgen_grammars.schema.shape import Array, Constant, Number, Object, Option, Text, is_string, type_of
-from cgen_grammars.schema.validate import load
+from cgen_grammars.syntax import raw
 from cgen_grammars.syntax.cursor import GAP, Cursor, Emit, Reading
 from cgen_grammars.syntax.literals import JSON, MAX_KEY_LENGTH, PYTHON, Literals
-from cgen_grammars.syntax.numbers import ANY_NUMBER
 from cgen_grammars.syntax.rules import ANYTHING, Rules, either, literal
 from cgen_grammars.syntax.slots import loose_pattern
 from cgen_grammars.syntax.strings import (
-    ANY_CHARACTER,
     dump_string,
-    fits_before,
     fragment,
     spelling_without,
     text_expression,
 )
 
 _MAX_READINGS = 256
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
 
 class _Tag:
     """The text around one key and value."""
 
     def __init__(self, template: str) -> None:
-        parts = regex.fullmatch(r"(?s)(\S.*)\$key(\S.*)\$value(.*\S.*)", template)
+        parts = regex.fullmatch(r"(?s)(\S.*)\$key(.*\S.*)\$value(.*\S.*)", template)
         if not parts:
             raise RequestError(f"dialect: the tag {template!r} needs text before, between and after $key and $value")
         self.before, self.between, self.after = parts.groups()
         self.terminator = self.after.rstrip()
         self.padding = self.between[len(self.between.rstrip()) :]
         key = f"(?P<key>[^{regex.escape(self.between[0])}\\n]{{0,{MAX_KEY_LENGTH}}})"
-        between = loose_pattern(self.between).removeprefix(GAP)
+        between = regex.escape(self.between.removesuffix(self.between.lstrip()))
+        between += loose_pattern(self.between).removeprefix(GAP)
         before = loose_pattern(self.before) + regex.escape(self.before[len(self.before.rstrip()) :])
         self.pattern = regex.compile(before + key + between)
 
@@ -54,7 +53,8 @@ class Tagged:
     """`tag` holds `$key` and `$value`. Values other than strings are written as `values`.
 
     `string_tag` is for formats that mark strings by a tag of their own. `scalars` is how a top-level number, boolean or
-    null is written, if not as `values` are. `empty` is written for a call with no arguments.
+    null is written, if not as `values` are. `empty` is written for a call with no arguments. `$type` in the tag is
+    the value's type, by its name in `type_names`. A string may also stand between the two texts of `wrapper`.
     """
 
     tag: str
@@ -62,23 +62,41 @@ class Tagged:
     string_tag: str | None = None
     scalars: Literals | None = None
     empty: str = ""
+    separator: str = ""  # whitespace between two tags
+    type_names: tuple[str, ...] = TYPES
+    wrapper: tuple[str, str] | None = None
 
     def __post_init__(self) -> None:
         _ = self._tags  # a bad template fails where it is declared
 
     @functools.cached_property
-    def _tags(self) -> tuple[_Tag, ...]:
-        """The first is for strings and the last for other values."""
-        return tuple(_Tag(template) for template in (self.string_tag, self.tag) if template)
+    def _tags(self) -> dict[str, _Tag]:
+        """By type."""
+        if len(self.type_names) != len(TYPES) or self.separator.strip():
+            raise RequestError(f"dialect: type_names must name {', '.join(TYPES)}, and separator be whitespace")
+        texts = {kind: self.tag.replace("$type", name) for kind, name in zip(TYPES, self.type_names, strict=True)}
+        texts["string"] = self.string_tag or texts["string"]
+        tags = {text: _Tag(text) for text in set(texts.values())}
+        return {kind: tags[text] for kind, text in texts.items()}
+
+    @functools.cached_property
+    def _distinct_tags(self) -> list[_Tag]:
+        return list(dict.fromkeys(self._tags.values()))
+
+    @property
+    def _marks_strings(self) -> bool:
+        return self._tags["string"] is not self._tags["number"]
 
     def write(self, arguments: dict[str, Any]) -> str:
         members = []
         for key, value in arguments.items():
-            tag = self._tags[0 if isinstance(value, str) else -1]
+            tag = self._tags["array" if isinstance(value, tuple) else type_of(value)]
             syntax = self.values if isinstance(value, dict | list | tuple) else self.scalars or self.values
             text = value if isinstance(value, str) else syntax.write(value)
+            if self.wrapper and isinstance(value, str) and set(value) & set("<&\n"):
+                text = value.join(self.wrapper)
             members.append(f"{tag.before}{key}{tag.between}{text}{tag.after}")
-        return "".join(members) or self.empty
+        return self.separator.join(members) or self.empty
 
     # Grammar
 
@@ -92,7 +110,7 @@ class Tagged:
         declared = {}
         for key, value in shape.properties.items():
             options = value.options
-            if options and len(schema.shape.options) > 1 and not self.string_tag:
+            if options and len(schema.shape.options) > 1 and not self._marks_strings:
                 # The lexer cannot follow raw text in one branch of a union and another value in the next.
                 merged = [
                     o for other in schema.objects if key in other.properties for o in other.properties[key].options
@@ -109,38 +127,37 @@ class Tagged:
                 spell = spelling_without(tag.between[0] + "\n")
                 key = text_expression(rules, text, spell, spell(EVERY_CHARACTER), shape.properties)
                 others.append(f"{rules.lexeme(f'{literal(tag.before)} {key} {literal(tag.between)}')} {rule}")
-        return rules.members(shape, declared, others, "") if shape.required <= declared.keys() else None
+        is_spelled = shape.required <= declared.keys()
+        return rules.members(shape, declared, others, literal(self.separator)) if is_spelled else None
 
     def _values(self, rules: Rules, options: list[Option]) -> list[tuple[_Tag, str]]:
         """For each tag that can hold one of the options, the rule for its value and all that follows the value."""
         spend(5 + len(options))
-        string_tag, other_tag = self._tags[0], self._tags[-1]
-        texts = [text_expression(rules, o, character_class, ANY_CHARACTER) for o in options if isinstance(o, Text)]
-        words = [str(o.value) for o in options if isinstance(o, Constant) and is_string(o)]
-        raw = texts + [literal(word) for word in words if fits_before(word, string_tag.terminator)]
+        string_tag = self._tags["string"]
+        texts = strings = raw.strings(rules, options, string_tag.terminator)
         rest = [o for o in options if not is_string(o)]
-        if texts and not self.string_tag:  # one lexeme must then cover every option
+        if any(isinstance(o, Text) for o in options) and not self._marks_strings:  # one lexeme must cover every option
             rules.leave_out("type", rest)
-            raw, rest = raw + [self._outline(option) for option in rest], []
+            texts, rest = strings + [raw.outline(option, self.scalars or self.values) for option in rest], []
         result = []
-        if raw:
-            lexeme = rules.lazy_lexeme(f"{either(raw)} {literal(string_tag.terminator)}")
-            result.append((string_tag, f"{lexeme} {literal(string_tag.after.removeprefix(string_tag.terminator))}"))
-        if rest:
-            result.append((other_tag, f"{either(self._other_values(rules, rest))} {literal(other_tag.after)}"))
+        if texts:
+            body = f"{either(texts)} {literal(string_tag.terminator)}"
+            bodies = [body]
+            if self.wrapper:
+                start, end = map(literal, self.wrapper)
+                wrapped = f"{start} {either(strings)} {end} {literal(string_tag.terminator)}"
+                bodies = [f"({body}) & ~({start} {ANYTHING})", wrapped]
+            space = literal(string_tag.after.removeprefix(string_tag.terminator))
+            result.append((string_tag, f"{either(map(rules.lazy_lexeme, bodies))} {space}"))
+        for tag in self._distinct_tags:
+            if held := [option for option in rest if tag in map(self._tags.get, _types(option))]:
+                result.append((tag, f"{either(self._other_values(rules, held))} {literal(tag.after)}"))
         return result
 
     def _other_values(self, rules: Rules, options: list[Option]) -> list[str]:
         containers = [option for option in options if isinstance(option, Array | Object)]
         scalars = [option for option in options if not isinstance(option, Array | Object)]
         return self.values.alternatives(rules, containers) + (self.scalars or self.values).alternatives(rules, scalars)
-
-    def _outline(self, option: Option) -> str:
-        if isinstance(option, Constant):
-            return either(map(literal, (self.scalars or self.values).spellings(option.value)))
-        if isinstance(option, Number):
-            return "/-?[0-9]+/" if option.integer else ANY_NUMBER
-        return f'"[" {ANYTHING} "]"' if isinstance(option, Array) else f'"{{" {ANYTHING} "}}"'
 
     # Reading
 
@@ -150,12 +167,15 @@ class Tagged:
         emit("{")
         while found := (yield from self._read_key(cursor)):
             tag, key = found
-            options = _options_for(schema, key)
+            options = raw.options_for(schema.objects if schema else [], key)
             start = f"{', ' if members else ''}{dump_string(key)}: "
             is_padded = yield from cursor.take(tag.padding)
             terminator = tag.terminator if is_padded else tag.terminator.lstrip()
-            takes_string = tag is self._tags[0] and (bool(self.string_tag) or _takes_string(options))
-            only_string = takes_string and (bool(self.string_tag) or _takes_only_strings(options))
+            is_marked = self._marks_strings
+            if self.wrapper and tag is self._tags["string"] and (yield from cursor.take(self.wrapper[0])):
+                is_marked, terminator = True, self.wrapper[1] + terminator
+            takes_string = tag is self._tags["string"] and (is_marked or _takes_string(options))
+            only_string = takes_string and (is_marked or _takes_only_strings(options))
             is_live = num_emitted == len(members)  # nothing is emitted past a member with two readings
             pieces: list[str] = []
             if only_string and is_live:
@@ -178,7 +198,7 @@ class Tagged:
         emit("".join(chosen[num_emitted:]) + "}")
 
     def _read_key(self, cursor: Cursor) -> Reading[tuple[_Tag, str] | None]:
-        for tag in self._tags:
+        for tag in self._distinct_tags:
             if match := (yield from cursor.match(tag.pattern)):
                 return tag, match["key"]
         return None
@@ -199,7 +219,7 @@ class Tagged:
         if not takes_string:
             return [self.values.to_json(text.strip()) or PYTHON.to_json(text.strip()) or string]
         other = self.values.to_json(text) or (self.scalars and self.scalars.to_json(text))
-        return [other, string] if other and other[0] != '"' and _takes(options, other) else [string]
+        return [other, string] if other and other[0] != '"' and raw.takes(options, other) else [string]
 
 
 _CLOSED_STRINGS = regex.compile(r"""(?s)(?:[^"']++|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')*+""")
@@ -215,12 +235,13 @@ def _emit_raw(emit: Emit, pieces: list[str], text: str) -> None:
     emit(fragment(text))
 
 
-def _options_for(schema: Schema | None, key: str) -> list[Option]:
-    """What the key may hold. Empty if the schema does not say."""
-    shapes = []
-    for shape in schema.objects if schema else ():
-        shapes += [shape.properties[key]] if key in shape.properties else [value for _, value in shape.others]
-    return [option for shape in shapes for option in shape.options]
+def _types(option: Option) -> list[str]:
+    """Of an option that is no string."""
+    if isinstance(option, Number):
+        return ["integer"] if option.integer else ["integer", "number"]
+    return [
+        type_of(option.value) if isinstance(option, Constant) else "array" if isinstance(option, Array) else "object"
+    ]
 
 
 def _takes_string(options: list[Option]) -> bool:
@@ -229,25 +250,6 @@ def _takes_string(options: list[Option]) -> bool:
 
 def _takes_only_strings(options: list[Option]) -> bool:
     return bool(options) and all(map(is_string, options))
-
-
-def _takes(options: list[Option], text: str) -> bool:
-    """Whether an option has the type of this JSON value."""
-    try:
-        value = load(text)
-    except (ValueError, ArithmeticError):
-        return False
-    kind = type_of(value)
-    for option in options:
-        if isinstance(option, Constant):
-            if option.value == value and type_of(option.value) == kind:
-                return True
-        elif isinstance(option, Number):
-            if kind == "integer" or (kind == "number" and not option.integer):
-                return True
-        elif kind == ("array" if isinstance(option, Array) else "object") and not isinstance(option, Text):
-            return True
-    return not options
 
 
 def _choose(members: list[list[str]], schema: Schema) -> list[str] | None:

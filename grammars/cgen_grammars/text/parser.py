@@ -43,7 +43,7 @@ class _Patterns:
 def _compile(form: Form, odd_names: tuple[str, ...]) -> _Patterns:
     name = "|".join([*(re.escape(form.spell(name)) for name in odd_names), _PLAIN_NAME + "?"])
     head = loose_pattern(form.head, name)
-    if form.head.rstrip().endswith("$name"):
+    if form.head.rstrip().endswith(("$name", "$id", "$index", "$number")):
         head += rf"(?={GAP}(?!{NAME_CHARACTER})\S)"
     opener, separator, tail, close = (
         loose_pattern(t, name) for t in (form.open, form.separator, form.tail, form.close)
@@ -174,6 +174,8 @@ class Parser:
             if reasoning and ((yield from self._skip(reasoning.open)) or self._turn.reasoning == "open"):
                 yield from self._read_reasoning(reasoning)
             elif reasoning:
+                if self._turn.reasoning == "optional":  # some models write the closer alone, to do without
+                    yield from self._skip(reasoning.close)
                 yield from self._skip(reasoning.after)
             yield from self._start_message()
         openers = [reasoning.open] if reasoning and reasoning.repeats else []
@@ -246,11 +248,11 @@ class Parser:
 
     def _start_message(self) -> Reading[None]:
         yield from self._cursor.skip_space()
-        if self._schemas and (yield from self._read_block([p for p in self._forms if p.form.unmarked])):
-            return
         for markers in (*self._dialect.answers, self._dialect.preamble):
-            if markers and (yield from self._cursor.take(markers.open)):
+            if markers and (yield from self._cursor.take(markers.open.lstrip())):
                 return
+        if self._schemas:
+            yield from self._read_block([p for p in self._forms if p.form.unmarked])
 
     def _pass_string(self) -> Reading[None]:
         """In a JSON answer, a marker inside a string is data."""
@@ -267,7 +269,7 @@ class Parser:
     # Calls
 
     def _marked_by(self, trigger: str) -> list[_Patterns]:
-        return [patterns for patterns in self._forms if patterns.form.trigger == trigger]
+        return [patterns for patterns in self._forms if not patterns.form.unmarked and patterns.form.trigger == trigger]
 
     def _read_marked_block(self, trigger: str) -> Reading[None]:
         self._is_calling = True
@@ -311,7 +313,8 @@ class Parser:
         is_valid: bool | None = True
         while found:
             is_valid = yield from self._read_call(*found, relatives)
-            if is_valid is None or not (block.form.open + block.form.separator + block.form.close).strip():
+            stands_alone = not (block.form.open + block.form.separator + block.form.close).strip()
+            if is_valid is None or (stands_alone and not block.form.unmarked):
                 return True
             found = yield from self._find(relatives, "later")
         if match := (yield from cursor.match(block.close)):

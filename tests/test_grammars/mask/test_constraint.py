@@ -3,12 +3,11 @@ import itertools
 import json
 import random
 
-import jsonschema
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from cgen_grammars import Constraint, GrammarError, Parser, RequestError, Turn, Vocabulary, catalog, prepare_tools
+from cgen_grammars import Constraint, GrammarError, RequestError, Turn, Vocabulary, catalog, prepare_tools
 from cgen_grammars.syntax.rules import Detail
 from test_grammars.samples import (
     CALL,
@@ -16,10 +15,9 @@ from test_grammars.samples import (
     WEATHER,
     allowed,
     cases,
+    checked_walks,
+    events_of,
     markers_of,
-    merged,
-    random_schema,
-    read,
     tool,
     walk,
 )
@@ -64,40 +62,9 @@ def allows(dialect, turn, text):
     return Constraint(BYTES, dialect, turn).accepts(text.encode())
 
 
-def events_of(vocabulary, dialect, turn, tokens):
-    parser = Parser(dialect, turn, vocabulary)
-    return merged([event for token in tokens for event in parser.feed_token(token)] + parser.finish())
-
-
 @each_dialect
 def test_random_walks_parse_and_validate(dialect, sentencepiece):
-    rng = random.Random(dialect.name)
-    num_calls = 0
-    for vocabulary in [BYTES, sentencepiece] * 12:
-        schemas = {name: random_schema(rng)[0] for name in ("get", "get.all")}
-        turn = Turn(
-            prepare_tools([{"name": name, "parameters": schema} for name, schema in schemas.items()]),
-            rng.choice(["required", "required", "auto", "auto", "none"]),
-            parallel=rng.random() < 0.7,
-            answer_schema=random_schema(rng)[0] if rng.random() < 0.25 else None,
-            reasoning=rng.choice(["optional", "open", "off"]),
-        )
-        if (tokens := walk(vocabulary, dialect, turn, rng)) is None:
-            continue
-        text = b"".join(map(vocabulary.token_bytes, tokens)).decode()
-        events = events_of(vocabulary, dialect, turn, tokens)
-        assert events == read(dialect, turn, [text])
-        assert not [event for event in events if event[0] == "call_error"], text
-        names, calls, answer = ([e[1] for e in events if e[0] == kind] for kind in ("call_start", "call_end", "text"))
-        for name, arguments in zip(names, calls, strict=True):
-            jsonschema.validate(json.loads(arguments), schemas[name])
-        if turn.choice == "required":
-            assert calls and not answer, text
-        elif turn.answer_schema and not calls:
-            jsonschema.validate(json.loads("".join(answer)), turn.answer_schema)
-        assert len(calls) <= (0 if turn.choice == "none" else len(tokens) if turn.parallel else 1)
-        num_calls += len(calls)
-    assert num_calls >= 3
+    assert checked_walks(dialect, [BYTES, sentencepiece] * 12, random.Random(dialect.name)) >= 3
 
 
 @each_dialect

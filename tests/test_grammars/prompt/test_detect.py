@@ -13,7 +13,6 @@ from cgen_grammars.prompt.detect import detect
 from cgen_grammars.prompt.prompter import Prompter
 from cgen_grammars.tools.tool import prepare_tools
 
-UNKNOWN = "unknown"
 DIALECTS = {  # the first pattern that matches the start of a template's name
     r"deepseekv3_v[56]": "deepseek_v31",
     r"deepseekv3|deepseek_r1": "deepseek_v3",
@@ -21,14 +20,18 @@ DIALECTS = {  # the first pattern that matches the start of a template's name
     r"glm4moe|laguna(_v2|_training|$)": "glm45",
     r"glm|laguna": "glm47",
     r"gptoss": "gpt_oss",
-    r"lfm2_2_5|lfm2_v2": "lfm2",
+    r"lfm2": "lfm2",
     r"llama3_[12](_training)?$": "llama3_json",
     r"mistral_(7b|nemo)": "mistral",
     r"mistral_(large|medium)": "mistral_v11",
     r"olmo3_instruct": "olmo3",
     r"lfm3|minicpmv4|nemotron|qwen3_(5|6|8|coder)": "qwen3_coder",
     r"qwen2_5(?!_vl)|qwen3|smollm3": "hermes",
-    r"deepseekv4_1|inkling|minicpm5|muse": UNKNOWN,
+    r"deepseekv4_1": "deepseek_v41",
+    r"inkling": "inkling",
+    r"muse": "muse",
+    r"minicpm5": "inferred",
+    r"phi4_mini": "phi4_mini",
     r"": "smollm2",
 }
 TOOLS = [
@@ -78,15 +81,11 @@ CONVERSATION = [
 ]
 
 
-@pytest.mark.parametrize("name", chat_template_names())
+@pytest.mark.parametrize("name", {chat_template(name): name for name in reversed(chat_template_names())}.values())
 def test_template(name, smollm2_tokenizer):
-    source, dialect = chat_template(name), None
+    source = chat_template(name)
     expected = next(dialect for pattern, dialect in DIALECTS.items() if re.match(pattern, name))
-    if expected == UNKNOWN:
-        with pytest.raises(RequestError, match=r"no known dialect\. Declare"):
-            detect(source)
-        dialect = catalog.find(expected := "hermes")
-    prompter = Prompter(smollm2_tokenizer, source, dialect)
+    prompter = Prompter(smollm2_tokenizer, source)
     assert prompter.detection.dialect.name == expected
 
     text = prompter.render(CONVERSATION, prepare_tools(TOOLS)).text
@@ -187,10 +186,10 @@ def test_a_call_id_that_carries_the_name(smollm2_tokenizer):
     assert "<tool>functions.set_fan:0 spinning" in prompt.text
 
 
-def test_a_known_call_inside_unknown_markers_is_unknown():
+def test_a_known_call_inside_other_markers_is_another_format():
     source = chat_template("llama3_1").replace("""'{"name": "' + tool""", """'<|invoke|>{"name": "' + tool""")
-    with pytest.raises(RequestError, match=re.escape("<|invoke|>")):
-        detect(source)
+    dialect = detect(source).dialect
+    assert (dialect.name, dialect.triggers, dialect.max_calls) == ("inferred", ("<|invoke|>",), 1)
 
 
 @pytest.mark.parametrize("source", [None, "", {"rag": "x"}, "{% if %}"])
