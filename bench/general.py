@@ -50,7 +50,7 @@ def loaded(options: argparse.Namespace, model: str, path: Path, speculate: bool)
     """Keep to one at a time: with more OpenMP threads than cores, they sleep between kernels."""
     settings = {"device": options.device, "threads": options.threads, "max_batch": 1, "max_context": 2048}
     with mock.patch("cgen.engine.load_runner", functools.partial(load_runner, fastest=path)):
-        engine = cgen.Engine(model, speculate=speculate, **settings)
+        engine = cgen.Engine(model, speculate=speculate, disk_prefixes="none", **settings)
     with engine:
         if engine.path != path:
             raise command.BenchError(f"{model} does not run on the {path} path")

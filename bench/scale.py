@@ -49,7 +49,7 @@ def build(
 def large(options: argparse.Namespace) -> Iterator[Row]:
     """The cold request is also what fills both caches, which spares a second reading of the long prompt."""
     with contextlib.ExitStack() as stack:
-        engine = stack.enter_context(cgen.Engine(options.model, threads=options.threads))
+        engine = stack.enter_context(cgen.Engine(options.model, threads=options.threads, disk_prefixes="none"))
         prompts = Prompts(engine)
         sides: dict[str, Side] = {"cgen": Cgen(engine)}
         if url := stack.enter_context(command.llama_server(options, min(engine.max_context, 16384))):

@@ -161,7 +161,12 @@ class Speed:
     def _load(self, speculate: bool) -> Cgen:
         options = self._options
         engine = cgen.Engine(
-            options.model, device="cpu", speculate=speculate, prefix_cache=False, threads=options.threads
+            options.model,
+            device="cpu",
+            speculate=speculate,
+            prefix_cache=False,
+            threads=options.threads,
+            disk_prefixes="none",
         )
         side = Cgen(self._stack.enter_context(engine))
         warm_up(side)

@@ -1,15 +1,18 @@
 """Every word that cgen itself puts in a prompt. Each one costs prompt time, so they are few."""
 
+FORMAT_PROMPT = "Keep strictly to this format, with arguments of the right types.{empty}\n{example}"
 # Follows the user's system message. {tools} is a JSON array, {example} a call as the dialect writes it.
 # Small models are touchy about these words: after a change, run `bench.calls` with `irrelevance`.
-TOOL_PROMPT = """\
+TOOL_PROMPT = (
+    """\
 Given a question and some functions, make the calls that answer it. {rule}
 
 You have these tools:
 <tools>{tools}</tools>
 
-Keep strictly to this format, with arguments of the right types.{empty}
-{example}"""
+"""
+    + FORMAT_PROMPT
+)
 EMPTY_BLOCK = " With no call to make, the list is empty: '[]'."  # {empty}, where the dialect and tool_choice allow that
 EXAMPLE_CALL = {"name": "function_name", "arguments": {"argument_name": "value"}}
 RULES = {  # by tool_choice
