@@ -11,7 +11,7 @@ def find(name: str) -> Dialect:
     """The dialect with this name or alias."""
     if not isinstance(name, str) or name not in _BY_NAME:
         raise RequestError(
-            f"dialect: no dialect {name!r}; give none, and it is learnt from the template, or one of {', '.join(names())}"
+            f"dialect: no dialect {name!r}; leave it to the template, or use one of {', '.join(names())}"
         )
     return _BY_NAME[name]
 

@@ -29,6 +29,7 @@ class Needs:
     answer_after_results: bool = False
     question: Literal["optional", "somewhere", "first"] = "optional"  # a message of the user
     reasoning_or_content: bool = False  # beside calls
+    calls_or_content: bool = False
     empty_reasoning: bool = False  # where there is none
 
 
@@ -184,7 +185,7 @@ def _acknowledge_results(messages: list[Message]) -> Iterator[Message]:
 
 
 def _as_dict(message: Message, needs: Needs) -> dict[str, Any]:
-    content: Any = message.content
+    content: Any = "" if needs.calls_or_content and message.calls else message.content
     if message.is_json and not needs.text_results:
         content = json.loads(content)
     elif needs.content_parts:

@@ -69,9 +69,15 @@ _CALL_TRIALS: list[_Trial] = [
         ["probe-value", "probe-other"],
         [{"one_call_a_turn": True}],
     ),
+    ([_QUESTION, replace(_CALLING, calls=(replace(PROBE_CALL, id="a"),))], [], [{"call_ids": "nine_characters"}]),
+    ([_QUESTION, replace(_CALLING, content="Wait.")], ["probe-value"], [{"calls_or_content": True}]),
     *(
-        ([_QUESTION, _CALLING, replace(_RESULT, content=data, is_json=True)], [data], [{"text_results": True}])
-        for data in ('{"probe": null}', '["probe", null]')
+        ([_QUESTION, _CALLING, replace(_RESULT, content=data, is_json=True)], [mark], [{"text_results": True}])
+        for data, mark in (
+            ('{"probe": null}', '{"probe": null}'),
+            ('["probe", null]', '["probe", null]'),
+            ('{"probe": "probe-data"}', "probe-data"),  # some quote a text, and drop data
+        )
     ),
     ([_QUESTION, _CALLING, _RESULT, _SYSTEM], ["probe-result", "probe-system"], [{"one_system_message": True}]),
     ([_QUESTION, _CALLING, _RESULT, _FOLLOW_UP], ["probe-result"], [{"answer_after_results": True}]),
@@ -79,11 +85,16 @@ _CALL_TRIALS: list[_Trial] = [
 ]
 _QUESTION_TRIALS: list[_Trial] = [
     (
-        [_SYSTEM, *rest],
-        ["probe-system", "probe-description", *(m.content or "probe-value" for m in rest)],
+        messages,
+        ["probe-description", *(message.content or "probe-value" for message in messages)],
         [{"question": "somewhere"}, {"question": "first"}],
     )
-    for rest in ([], [_ANSWER, _FOLLOW_UP], [_CALLING, _RESULT], [_CALLING, _RESULT, _ANSWER, _FOLLOW_UP])
+    for messages in (
+        [_SYSTEM],
+        [_SYSTEM, _ANSWER, _FOLLOW_UP],
+        [_SYSTEM, _CALLING, _RESULT],
+        [_CALLING, _RESULT, _ANSWER, _FOLLOW_UP],
+    )
 ]
 
 

@@ -67,13 +67,13 @@ def detect_in(
     if given is None:
         found = _written(template, frame, dialects) or _shown(template, dialects, added_tokens, response_template)
     else:
-        if frame.writes_calls:
-            is_own = given is _relative(frame, dialects)
-            is_own = is_own or (given.form.builtin and llama_tools.writes_builtin_calls(template))
-        else:
-            is_own = False
-        writes_calls = is_own
-        if not is_own and (shown := _hinted(template, dialects, added_tokens, response_template)):
+        is_builtin = given.form.builtin and llama_tools.writes_builtin_calls(template)
+        is_own = writes_calls = is_builtin or (frame.writes_calls and given is _relative(frame, dialects))
+        if (
+            not is_own
+            and not _is_marked(frame)
+            and (shown := _hinted(template, dialects, added_tokens, response_template))
+        ):
             is_own = shown[0].name == given.name
         fit = "the template uses it too" if is_own and shows_tools else f"the template does not teach it, {_SUPPLIED}"
         found = Detection(given, f"the dialect was given; {fit}", shows_tools, is_own, writes_calls)
@@ -88,7 +88,7 @@ def _written(template: ChatTemplate, frame: Frame, dialects: list[Dialect]) -> D
     reason = f"the template writes a call as {call!r}" + ("" if shows_tools else f"; it shows no tools, {_SUPPLIED}")
     relative = _relative(frame, dialects)
     asked = hints.quoted_in(template.tool_prompt or "", dialects)
-    if asked and call.startswith("{") and asked.form.trigger not in call:
+    if asked and not _is_marked(frame):
         return None  # it leaves out the marker that its own prompt asks for
     if relative and relative not in builtin.DIALECTS:
         return Detection(relative, reason, shows_tools, writes_calls=True)
@@ -102,6 +102,11 @@ def _written(template: ChatTemplate, frame: Frame, dialects: list[Dialect]) -> D
     raise RequestError(
         f"chat_template: it writes {fault.strip()!r}, which is in no format that cgen can learn. {_REMEDY}"
     )
+
+
+def _is_marked(frame: Frame) -> bool:
+    """Whether the template writes calls, and not as bare JSON."""
+    return frame.writes_calls and not frame.block(ONE).lstrip().startswith("{")
 
 
 def _relative(frame: Frame, dialects: list[Dialect]) -> Dialect | None:
@@ -190,8 +195,8 @@ def _hinted(
         return next(readers, declared), "the tokenizer's response_template reads this format"
     if prompt is None:
         dialect = hints.quoted_in(template.call_without_content(), dialects)
-        return dialect and (dialect, "it begins one in this format")
+        return (dialect, "it begins one in this format") if dialect else None
     if dialect := hints.quoted_in(prompt, dialects):
         return dialect, "its tool prompt asks for this format"
     dialect = hints.marked_in(prompt, added_tokens, dialects)
-    return dialect and (dialect, "its tool prompt and its tokens show this format's markers")
+    return (dialect, "its tool prompt and its tokens show this format's markers") if dialect else None

@@ -28,7 +28,6 @@ from cgen_grammars.turn import ReasoningState, Turn
 Remember = Callable[[object, Callable[[], Any]], Any]  # gives what the function gave for the same key, or calls it
 _RESULT_MARKERS = "<tool_response></tool_response>"  # a model that has them heeds them under any template
 _CUT = str(10**24 + secrets.randbelow(10**24))  # stands where a continued message ends
-_FORMAT_PROMPT = wording.TOOL_PROMPT.rpartition("\n\n")[2]
 _SETTINGS = ("reasoning_effort", "builtin_tools", "date_string")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 
@@ -222,7 +221,7 @@ class Prompter:
         if self._template_lists_tools:
             taught = conversation
             if not self.detection.is_own:
-                taught = with_instructions(conversation, _FORMAT_PROMPT.format(**words))
+                taught = with_instructions(conversation, wording.FORMAT_PROMPT.format(**words))
             # Some templates assume a description, or a `type` on every property. Valid tools must work all the same.
             for listing in (tools, map(_filled_in, tools)):
                 try:

@@ -102,6 +102,23 @@ def test_what_cannot_be_learnt_is_refused(source, message, smollm2_tokenizer):
     assert "<tool_call>" in Prompter(smollm2_tokenizer, source, catalog.find("hermes")).render([USER], TOOLS).text
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("{% set c", "{{ raise_exception('Too short.') if t.id | length < 9 else '' }}{% set c"),
+        ("if m.tool_calls", "if m.tool_calls and not m.content"),
+        ("{{ m.content }}", "{{ m.content | tojson if m.role == 'tool' and m.content is string else '' }}"
+         "{{ m.content if m.role != 'tool' else '' }}"),
+    ],
+)  # fmt: skip
+def test_a_history_is_reshaped_where_a_template_would_lose_it(old, new, smollm2_tokenizer):
+    source = template("<go {{ c.name }}>{{ c.arguments | tojson }}").replace(old, new)
+    calling = {"role": "assistant", "content": "Wait.", "tool_calls": [CALL | {"id": "a"}]}
+    history = [USER, calling, {"role": "tool", "tool_call_id": "a", "content": {"sky": "wet"}}]
+    text = Prompter(smollm2_tokenizer, source).render(history, TOOLS).text
+    assert "Cork" in text and "wet" in text
+
+
 def test_a_template_without_calls_keeps_its_tool_list(smollm2_tokenizer):
     source = template("").replace("{{ tools | tojson }}", "Mine: {{ tools | tojson }}")
     text = Prompter(smollm2_tokenizer, source).render([USER], TOOLS).text

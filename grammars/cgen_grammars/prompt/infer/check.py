@@ -29,7 +29,8 @@ def first_fault(dialect: Dialect, frame: Frame, is_parallel: bool) -> str | None
     tools = prepare_tools(_TOOLS)
     if not _reads(dialect, frame.block(ONE), ONE):
         return frame.whole_call
-    for calls in [(_VALUES,), ({}, ONE)] if is_parallel else [(_VALUES,), ({},)]:
+    turns: list[list[dict[str, Any]]] = [[_VALUES], [{}, ONE] if is_parallel else [{}]]
+    for calls in turns:
         text = frame.block(*calls)
         try:
             if text and not (_reads(dialect, text, *calls) and dialect.accepts(text, tools)):

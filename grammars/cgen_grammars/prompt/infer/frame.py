@@ -14,7 +14,7 @@ NAME, KEY, VALUE = "probe_tool", "probe_key", "probe-value"
 CALL_IDS = ("probeidaa", "probeidbb")
 TEXT, _THOUGHT = "probe-answer", "probe-thought"
 ONE = {KEY: VALUE}
-_THINKING = {"enable_thinking": True, "thinking": True}
+_THINKING: dict[str, Any] = {"enable_thinking": True, "thinking": True}
 _THINKING_TAG = re.compile(r"</([\w:|]*(?:think|thought|reason)[\w:|]*)>")
 
 
