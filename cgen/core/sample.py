@@ -9,6 +9,7 @@ from cgen.errors import ModelError
 
 # A call that failed its check would come out the same again, so each further attempt is hotter.
 RESAMPLE_TEMPERATURES = (0.0, 0.7, 1.0, 1.4, 2.0)
+_NEGLIGIBLE = 14  # logits this far below the best add too little to be worth an exponential
 Origin = Literal["forced", "drafted", "sampled"]
 
 
@@ -19,6 +20,7 @@ class Pick(NamedTuple):
     origin: Origin
     logprob: float = 0.0
     alternatives: tuple[tuple[int, float], ...] = ()
+    probability: float = 1.0  # known even where no `logprob` was asked for
 
 
 class Draw(NamedTuple):
@@ -49,25 +51,29 @@ class Outcome(NamedTuple):
 
     logits: np.ndarray | None  # fp32 [vocabulary], -inf where the grammar forbids a token
     token: int | None = None  # if the device has drawn one; negative if the best logit is not finite
+    probability: float = 1.0  # of that token
 
 
 def sample(outcome: Outcome, draw: Draw, request: Request, tokens: list[int], num_prompt: int) -> Pick:
     """The pick that follows `tokens`."""
-    logits, token = outcome
+    logits, token, probability = outcome
     if token is None or _has_penalties(request):
         assert logits is not None
         token = _draw_token(_penalize(logits, request, tokens, num_prompt), draw)
     if token < 0:
         raise ModelError("the model's logits are not finite; its weights are damaged or overflow their type")
+    if logits is not None:
+        peak = logits.max()
+        probability = float(np.exp(logits[token] - peak) / np.exp(logits[logits >= peak - _NEGLIGIBLE] - peak).sum())
     if not _has_logprobs(request):
-        return Pick(token, "sampled")
+        return Pick(token, "sampled", probability=probability)
     assert logits is not None
     logprobs = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
     count = min(request.top_logprobs, len(logprobs) - 1)
     best = sorted(np.argpartition(-logprobs, count)[:count].tolist(), key=lambda other: -logprobs[other])
     alternatives = tuple((other, float(logprobs[other])) for other in best if logprobs[other] > -np.inf)
-    return Pick(token, "sampled", float(logprobs[token]), alternatives)
+    return Pick(token, "sampled", float(logprobs[token]), alternatives, probability)
 
 
 def _has_logprobs(request: Request) -> bool:
