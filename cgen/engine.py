@@ -59,7 +59,7 @@ class Engine:
         checkpoint = Checkpoint(self.model, revision)
         tokenizer = checkpoint.tokenizer
         try:
-            self._prompter = Prompter(tokenizer, chat_template, chosen)
+            self._prompter = Prompter(tokenizer, chat_template, chosen, checkpoint.remember)
         except RequestError as error:
             raise ModelError(f"{self.model}: {error}") from error
         self.dialect: Dialect = self._prompter.detection.dialect
