@@ -17,11 +17,13 @@ class Tokenizer:
     special_tokens_map: dict[str, Any]
     eos_token_id: int | None
     spellings: Spellings
+    response_template: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self:
         backend, special_tokens = backend_of(tokenizer), dict(tokenizer.special_tokens_map)
-        return cls(backend, tokenizer.chat_template, special_tokens, tokenizer.eos_token_id, Spellings.of(backend))
+        last = Spellings.of(backend), getattr(tokenizer, "response_template", None)
+        return cls(backend, tokenizer.chat_template, special_tokens, tokenizer.eos_token_id, *last)
 
     def __len__(self) -> int:
         return self.backend_tokenizer.get_vocab_size()

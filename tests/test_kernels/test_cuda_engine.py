@@ -118,6 +118,8 @@ def test_padding_changes_neither_the_logits_nor_the_cache(model):
         expected, actual = (runner.choose(runner.read(step), *choices) for runner in (plain, padded))
         assert np.array_equal([each.logits for each in actual], [each.logits for each in expected])
         assert [each.token for each in actual] == [each.logits.argmax() for each in expected]
+        best = torch.tensor(np.array([each.logits for each in expected])).softmax(1).amax(1)
+        assert [each.probability for each in actual] == pytest.approx(best.tolist(), rel=1e-4)
         assert torch.equal(*caches)
 
 

@@ -63,13 +63,15 @@ class PaddedRunner(FusedRunner):
             row[-NUM_SETTINGS:] = encode_settings(draw.temperature, draw.top_p, draw.min_p, draw.top_k, key)
         send(choices, self._choices[: len(draws)])
         self._hidden[: len(draws)] = hidden
-        logits, tokens = next(head for count, head in self._heads.items() if count >= len(draws))()
+        logits, picks = next(head for count, head in self._heads.items() if count >= len(draws))()
         return [
-            Outcome(logits[row].cpu().numpy().copy() if draw.needs_logits else None, token)
-            for row, (draw, token) in enumerate(zip(draws, tokens.tolist(), strict=False))
+            Outcome(logits[row].cpu().numpy().copy() if draw.needs_logits else None, int(token), probability)
+            for row, (draw, (token, probability)) in enumerate(zip(draws, picks.tolist(), strict=False))
         ]
 
     def _sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """The logits, and each row's token and its probability. fp32 holds any token exactly."""
         choices = self._choices[:count]
         logits = self._kernels.head(self._hidden[:count], self._decoder.head, self._decoder.norm, choices)
-        return logits, self._kernels.sample(logits, choices[:, -NUM_SETTINGS:])
+        tokens = self._kernels.sample(logits, choices[:, -NUM_SETTINGS:])[:, None]
+        return logits, torch.cat([tokens.float(), logits.softmax(-1).gather(1, tokens.clamp(min=0).long())], dim=1)
