@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from cgen.core.reply import Reply
     from cgen.defaults import DEFAULT
     from cgen.engine import Engine, act, generate
-    from cgen.errors import BusyError, ClosedError, InvalidCallError, ModelError
+    from cgen.errors import BusyError, ClosedError, InvalidCallError, ModelError, UpstreamError
     from cgen.guide import Guide
     from cgen_grammars import Dialect, Event, RequestError, ToolCall
     from cgen_grammars.dialects.catalog import find as dialect
@@ -29,6 +29,7 @@ _EXPORTS = {
     "Reply": "cgen.core.reply:Reply",
     "RequestError": "cgen_grammars:RequestError",
     "ToolCall": "cgen_grammars:ToolCall",
+    "UpstreamError": "cgen.errors:UpstreamError",
     "act": "cgen.engine:act",
     "dialect": "cgen_grammars.dialects.catalog:find",
     "dialects": "cgen_grammars.dialects.catalog:names",
@@ -37,8 +38,8 @@ _EXPORTS = {
 }
 __all__ = [
     "DEFAULT", "BusyError", "ClosedError", "ContextLengthError", "Dialect", "Engine", "Event", "Guide",
-    "InvalidCallError", "ModelError", "Reply", "RequestError", "ToolCall", "act", "dialect", "dialects", "generate",
-    "register_dialect",
+    "InvalidCallError", "ModelError", "Reply", "RequestError", "ToolCall", "UpstreamError", "act", "dialect",
+    "dialects", "generate", "register_dialect",
 ]  # fmt: skip
 
 

@@ -8,8 +8,8 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 from cgen.agent import Agent, Approve
 from cgen.checkpoint import Checkpoint
@@ -21,13 +21,17 @@ from cgen.defaults import DEFAULT
 from cgen.draft import Drafter
 from cgen.errors import BusyError, ClosedError, ModelError, as_exception
 from cgen.model import load_runner
-from cgen.runtime import Job, Load, Loop, Scheduler, Worker, require_unforked, start_check
+from cgen.runtime import Job, Load, Loop, LoopWorker, Scheduler, Worker, require_unforked, start_check
 from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabulary, catalog, prepare_tools
 from cgen_grammars.errors import ContextLengthError
 from cgen_kernels.types import BLOCK_SIZE
 
+if TYPE_CHECKING:
+    from cgen.upstream import Server
+
 log = logging.getLogger(__name__)
 MAX_MEAN_TOKEN_LENGTH = 64  # characters; only a prompt of little but one repeated mark could exceed it and fit
+UPSTREAM_STREAMS = 256  # the default `max_batch` with an upstream server, which forms its own batches
 _DOCUMENTED_ERRORS = (RequestError, ModelError, BusyError, ClosedError, TimeoutError)
 Messages = Iterable[Any]
 Tools = Iterable[Any] | None
@@ -37,14 +41,17 @@ class Engine:
     """A loaded model, given by hub name or folder. Safe to call from many threads and tasks.
 
     `limits` are `max_context`, `kv_memory`, `prefix_cache_tokens`, `disk_prefixes`, `threads`, `max_batch` and
-    `max_queue`.
+    `max_queue`. With `upstream`, the URL of a vLLM or SGLang server, the model runs there, and only its tokenizer and
+    template are loaded. The default model is then the server's.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = DEFAULT,
+        model: str | os.PathLike[str] | None = None,
         *,
         revision: str | None = None,
+        upstream: str | None = None,
+        upstream_key: str | None = None,
         device: str = "auto",
         dialect: str | Dialect | None = None,
         chat_template: str | None = None,
@@ -54,8 +61,14 @@ class Engine:
         **limits: Any,
     ) -> None:
         require_unforked()
-        self.model, self.limits = os.fspath(model), Limits.parse(limits)
+        name, self.limits, server = None if model is None else os.fspath(model), Limits.parse(limits), None
         chosen = catalog.find(dialect) if isinstance(dialect, str) else dialect
+        if upstream is not None:
+            from cgen.upstream import find_server  # its HTTP client takes time to import
+
+            self.limits = _upstream_limits(self.limits, device, quantize)
+            server = find_server(upstream, upstream_key, name)
+        self.model = (server.model if server else DEFAULT) if name is None else name
         checkpoint = Checkpoint(self.model, revision)
         tokenizer = checkpoint.tokenizer
         try:
@@ -65,28 +78,46 @@ class Engine:
         self.dialect: Dialect = self._prompter.detection.dialect
         self._defaults = checkpoint.sampling_defaults()
         self._stop_ids = checkpoint.stop_ids(tokenizer, self.dialect.stop_tokens)
-        num_threads = self.limits.num_threads
+        self._admit: Callable[[Sequence], None] = lambda _: None
+        self._worker: Worker
+        if server:
+            how = self._connect(server, checkpoint, prefix_cache)
+        else:
+            how = self._load(checkpoint, device, quantize, speculate, prefix_cache)
+        weakref.finalize(self, self._worker.close)
+        with contextlib.suppress(RequestError):  # builds the mask engine's tables now, unless the context is too short
+            self._prepare([{"role": "user", "content": "Hello"}], [{"name": "greet"}], {"tool_choice": "required"})
+        log.info("Loaded %s: %s, dialect %s, context %d", self.model, how, self.dialect.name, self.max_context)
+
+    def _load(self, checkpoint: Checkpoint, device: str, quantize: bool, speculate: bool, prefix_cache: bool) -> str:
+        tokenizer, num_threads = checkpoint.tokenizer, self.limits.num_threads
         in_force = self.limits if prefix_cache else self.limits.model_copy(update={"prefix_cache_tokens": 0})
         runner = load_runner(checkpoint, device, quantize, in_force)
         self._vocabulary = Vocabulary(tokenizer, runner.vocabulary_size, sorted(self._stop_ids), tokenizer.spellings)
         self.max_context = self.limits.context_within(min(checkpoint.max_context, runner.num_blocks * BLOCK_SIZE))
-        self.path = runner.route.path
+        self.path: str = runner.route.path
         scheduler = Scheduler(runner, self.limits.max_batch, in_force.prefix_cache_tokens)
         drafter = Drafter(self._vocabulary, runner.row_cost, speculate and runner.can_rewind, remember=prefix_cache)
-        self._worker = Worker(
-            Loop(runner, scheduler, drafter), num_threads, self.limits.max_batch + self.limits.max_queue
+        self._worker = LoopWorker(Loop(runner, scheduler, drafter), num_threads, self._max_jobs)
+        return "{} path ({}), {} threads".format(*runner.route, num_threads)
+
+    def _connect(self, server: "Server", checkpoint: Checkpoint, prefix_cache: bool) -> str:
+        from cgen.upstream import Relay, RelayWorker, probe
+
+        tokenizer = checkpoint.tokenizer
+        self._vocabulary = Vocabulary(tokenizer, len(tokenizer), sorted(self._stop_ids), tokenizer.spellings)
+        probe(server, tokenizer, self._vocabulary, self.dialect)
+        self.max_context, self.path = (
+            self.limits.context_within(server.max_context or checkpoint.max_context),
+            "upstream",
         )
-        weakref.finalize(self, self._worker.close)
-        with contextlib.suppress(RequestError):  # builds the mask engine's tables now, unless the context is too short
-            self._prepare([{"role": "user", "content": "Hello"}], [{"name": "greet"}], {"tool_choice": "required"})
-        log.info(
-            "Loaded %s: %s path (%s), dialect %s, context %d, %d threads",
-            self.model,
-            *runner.route,
-            self.dialect.name,
-            self.max_context,
-            num_threads,
-        )
+        relay = Relay(server, tokenizer, self._vocabulary, self.limits.max_batch, prefix_cache)
+        self._admit, self._worker = relay.admit, RelayWorker(relay, self._max_jobs)
+        return f"{server.model} on {server}"
+
+    @property
+    def _max_jobs(self) -> int:
+        return self.limits.max_batch + self.limits.max_queue
 
     def generate(self, messages: Messages, tools: Tools = None, **options: Any) -> Reply:
         """One reply. Each of its calls names a given tool and validates against that tool's schema."""
@@ -140,7 +171,7 @@ class Engine:
                 sequence = self._prepare(*checked[-1])
             except RequestError as error:
                 raise RequestError(f"requests[{index}]: {error}") from error
-            if index < self.limits.max_batch + self.limits.max_queue:
+            if index < self._max_jobs:
                 prepared[index] = sequence
         results: dict[int, Any] = {}
         finished: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -209,7 +240,9 @@ class Engine:
             )
         max_tokens = min(room, request.token_limit or room)
         try:
-            return Sequence(request, prompt, self._vocabulary, self._stop_ids, max_tokens, start, start_check)
+            sequence = Sequence(request, prompt, self._vocabulary, self._stop_ids, max_tokens, start, start_check)
+            self._admit(sequence)
+            return sequence
         except (Exception, KeyboardInterrupt, SystemExit):
             raise
         except BaseException as panic:
@@ -245,6 +278,16 @@ class Engine:
                 yield event
         is_long = len(sequence.picks) * (1 + sequence.request.top_logprobs) > 500  # a millisecond's work or more
         yield await asyncio.to_thread(Reply.of, sequence) if is_long else Reply.of(sequence)
+
+
+def _upstream_limits(limits: Limits, device: str, quantize: bool) -> Limits:
+    given = limits.model_dump(exclude_unset=True)
+    is_set = {name: name in given for name in ("kv_memory", "prefix_cache_tokens", "threads")}
+    is_set |= {"device": device != "auto", "quantize": not quantize}
+    is_set |= {"disk_prefixes": given.get("disk_prefixes", "none") != "none"}
+    if name := next(filter(is_set.get, is_set), None):
+        raise ModelError(f"{name}: the upstream server runs the model, so leave this out and set it there")
+    return Limits.parse({"max_batch": UPSTREAM_STREAMS} | given)
 
 
 def _arguments(request: Mapping[str, Any]) -> tuple[Messages, Tools, dict[str, Any]]:

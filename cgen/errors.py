@@ -5,6 +5,10 @@ class ModelError(RuntimeError):
     """A model that cannot be loaded or run. The message says why and what to do."""
 
 
+class UpstreamError(ModelError):
+    """The server that runs the model cannot be reached, has failed, or is not fit for cgen."""
+
+
 class InvalidCallError(RequestError):
     """Every attempt at a call broke a keyword that no mask can express. The message names the tool and keyword."""
 

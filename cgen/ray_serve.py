@@ -92,7 +92,9 @@ def build_app(
         "allowed_hosts": list(allowed_hosts),
         "name": name,
     }
-    return gateway.bind(model, replicas.bind(model, engine_options | {"threads": threads}), app_options)
+    if engine_options.get("upstream") is None:  # an engine with one has no threads to set
+        engine_options["threads"] = threads
+    return gateway.bind(model, replicas.bind(model, engine_options), app_options)
 
 
 def from_config(arguments: dict[str, Any]) -> serve.Application:

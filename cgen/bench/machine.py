@@ -18,4 +18,5 @@ def setting(model: str, threads: int, device: str = "auto") -> dict[str, Any]:
 
 
 def caption(setting: dict[str, Any]) -> str:
-    return f"{Path(setting['model']).name} on {setting['processor']}, threads: {setting['threads']}"
+    where = setting.get("upstream") or f"{setting['processor']}, threads: {setting['threads']}"
+    return f"{Path(setting['model']).name} on {where}"

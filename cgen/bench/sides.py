@@ -10,6 +10,7 @@ from tqdm import tqdm
 from cgen.bench.regex_parsing import Call, calls_of
 from cgen.bench.workload import WARM_UP, Task
 from cgen.engine import Engine
+from cgen_grammars import catalog
 
 # Temperature alone shapes the draw on every side, whatever the model's own defaults.
 PLAIN_SAMPLING: dict[str, Any] = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -37,6 +38,7 @@ class Outcome:
     num_passes: int = 0  # with the one that ends the prompt
     model_seconds: float | None = None
     calls: list[Call] | None = None  # from a side that parses its own text
+    is_malformed: bool = False  # that side found a call that it cannot read
     error: str | None = None
 
 
@@ -72,11 +74,13 @@ class Cgen:
         options |= vars(sampling) | PLAIN_SAMPLING
         start = time.perf_counter()
         reply = self.engine.generate(task.messages, task.tools or None, constrain=self.constrain, **options)
+        seconds, dialect = time.perf_counter() - start, self.engine.dialect
+        is_unlisted = dialect.name not in catalog.names()  # learnt from a template, so a report could not find it
         return Outcome(
-            seconds=time.perf_counter() - start,
+            seconds=seconds,
             text=reply.text,
             content=reply.content or "",
-            dialect=self.engine.dialect.name,
+            dialect=dialect.name,
             is_cut_off=reply.finish_reason == "length",
             first_token_seconds=reply.stats.first_token_seconds,
             num_prompt_tokens=reply.usage.prompt_tokens,
@@ -84,7 +88,8 @@ class Cgen:
             num_output_tokens=reply.usage.completion_tokens,
             num_passes=reply.stats.forward_passes + 1,
             model_seconds=reply.stats.model_seconds,
-            calls=calls_of(reply.tool_calls) if self.constrain else None,
+            calls=calls_of(reply.tool_calls) if self.constrain or is_unlisted else None,
+            is_malformed=is_unlisted and not self.constrain and bool(dialect.parse(reply.text, task.tools).errors),
         )
 
     def cache_tools(self, task: Task) -> None:

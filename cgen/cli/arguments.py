@@ -110,7 +110,12 @@ def build_parser(functions: Mapping[str, Callable[[argparse.Namespace], None]]) 
         command.add_argument("--dialect", metavar="NAME", help="default: found from the chat template")
         command.add_argument("--chat-template", type=Path, metavar="FILE", help="replaces the model's own")
     for command in (run, chat, serve, bench):
-        command.add_argument("--model", default=DEFAULT, help="a hub name or a folder; default: %(default)s")
+        command.add_argument("--model", help=f"a hub name or a folder; default: {DEFAULT}, or that of --upstream")
+        command.add_argument(
+            "--upstream",
+            metavar="URL",
+            help="a vLLM or SGLang server that runs the model; its key goes in $CGEN_UPSTREAM_API_KEY",
+        )
         command.add_argument("--device", help="auto (the default), cpu, cuda or cuda:N")
         command.add_argument(
             "--no-quantize", dest="quantize", action="store_false", help="keep the model's own precision"

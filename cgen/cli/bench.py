@@ -20,17 +20,17 @@ from cgen.core.limits import Limits
 from cgen.engine import Engine
 
 
-def bench(options: argparse.Namespace, engine_options: dict[str, Any]) -> None:
+def bench(options: argparse.Namespace, model: str, engine_options: dict[str, Any]) -> None:
     if options.tools and not options.requests:
         raise BenchError("--tools: the built-in requests bring their own; give --requests too")
     tools = [{"type": "function", "function": tool.declaration} for tool in read_tools(options.tools)]
     tasks = (workload.from_file(options.requests, tools) if options.requests else workload.built_in())[: options.count]
     num_threads = Limits.parse({"threads": options.threads}).num_threads
-    setting = engine_options | machine.setting(options.model, num_threads, options.device or "auto")
+    setting = engine_options | machine.setting(model, num_threads, options.device or "auto")
     sampling = Sampling(options.max_tokens, seed=options.seed or 0, reasoning_effort=options.reasoning_effort)
     run = Run(options.out or Path(time.strftime("cgen-bench-%Y%m%d-%H%M%S")), setting, sampling)
     condition = Condition("cached" if options.cached else "cold", options.temperature or 0.0)
-    with Lineup(functools.partial(Engine, options.model, **engine_options)) as lineup:
+    with Lineup(functools.partial(Engine, model, **engine_options)) as lineup:
         run.measure(lineup, condition, tasks)
     errors = [run.journal.get(condition, task.key)["cgen"].error for task in tasks]
     if all(errors):

@@ -16,6 +16,7 @@ from cgen.agent import Agent, result_message
 from cgen.cli.terminal import call_line, print_stream, printable
 from cgen.core.reply import Reply
 from cgen.engine import Engine
+from cgen.errors import BusyError, UpstreamError
 from cgen_grammars import RequestError, Tool, ToolCall
 from cgen_grammars.errors import ContextLengthError
 
@@ -73,7 +74,7 @@ class Chat:
                 self._note("The reply reached a limit on its tokens or steps.")
         except KeyboardInterrupt:
             self._note("\nStopped.")
-        except RequestError as error:
+        except (RequestError, UpstreamError, BusyError, TimeoutError) as error:
             self._note(f"cgen: {error}", "red")
         if len(agent.messages) > 1:  # a question that got no reply can be put again
             self._history += _closed(agent.messages)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 from cgen.cli.arguments import LIMITS, build_parser
+from cgen.defaults import DEFAULT
 
 if TYPE_CHECKING:
     from cgen.engine import Engine
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser(_COMMANDS).parse_args(arguments)
-    from cgen.errors import ModelError
+    from cgen.errors import BusyError, ModelError
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a pipe's own encoding may not hold the reply
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (ModelError, ValueError, OSError) as error:
+    except (ModelError, BusyError, ValueError, OSError) as error:
         print(f"cgen: {error}", file=sys.stderr)
         return 1
     return 0
@@ -75,7 +76,7 @@ def _run_requests(options: argparse.Namespace, tools: "tuple[Tool, ...]") -> Non
 
     if options.explain:
         raise ValueError("--explain: it shows one question, and does not go with --requests")
-    setting = [options.model, options.revision, options.dialect, _template(options), options.quantize]
+    setting = [_model(options), options.revision, options.dialect, _template(options), options.quantize]
     requests = RequestFile(options.requests, _opening(options), tools, _request_options(options), setting)
     requests.answer(lambda: _load(options), options.out)
 
@@ -102,7 +103,7 @@ def _bench(options: argparse.Namespace) -> None:
     _request_options(options)
     from cgen.cli.bench import bench
 
-    bench(options, _engine_options(options))
+    bench(options, _model(options), _engine_options(options))
 
 
 def _serve(options: argparse.Namespace) -> None:
@@ -115,7 +116,7 @@ def _serve(options: argparse.Namespace) -> None:
     in_environment = [os.getenv("CGEN_API_KEY"), *os.getenv("CGEN_API_KEYS", "").split(",")]
     keys = options.api_key or [key for key in in_environment if key]
     settings = _engine_options(options) | {"name": options.served_model_name}
-    serve(options.model, options.host, options.port, keys, options.allow_unauthenticated, **settings)
+    serve(_model(options), options.host, options.port, keys, options.allow_unauthenticated, **settings)
 
 
 def _quantize(options: argparse.Namespace) -> None:
@@ -188,12 +189,21 @@ def _load(options: argparse.Namespace) -> "Engine":
     return Engine(options.model, **_engine_options(options))
 
 
+def _model(options: argparse.Namespace) -> str:
+    if options.upstream is None:
+        return DEFAULT if options.model is None else options.model
+    from cgen.upstream import find_server
+
+    server = find_server(options.upstream, model=options.model)  # also refuses a URL that is not fit to record
+    return options.model or server.model
+
+
 def _template(options: argparse.Namespace) -> str | None:
     return options.chat_template and options.chat_template.read_text(encoding="utf-8-sig")
 
 
 def _engine_options(options: argparse.Namespace) -> dict[str, Any]:
-    given = _given(options, "revision", "device", "dialect", "quantize", "disk_prefixes", *LIMITS)
+    given = _given(options, "revision", "upstream", "device", "dialect", "quantize", "disk_prefixes", *LIMITS)
     return given | {"chat_template": _template(options)}
 
 

@@ -2,6 +2,6 @@
 
 from cgen.runtime.loop import Loop
 from cgen.runtime.scheduler import Scheduler
-from cgen.runtime.worker import Job, Load, Worker, require_unforked, start_check
+from cgen.runtime.worker import Job, Load, LoopWorker, Worker, require_unforked, start_check
 
-__all__ = ["Job", "Load", "Loop", "Scheduler", "Worker", "require_unforked", "start_check"]
+__all__ = ["Job", "Load", "Loop", "LoopWorker", "Scheduler", "Worker", "require_unforked", "start_check"]

@@ -1,14 +1,15 @@
 """The thread that drives the loop, and the only place where callers' threads meet it."""
 
+import abc
 import contextlib
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from concurrent import futures
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from cgen.core.sequence import Sequence
 from cgen.errors import BusyError, ClosedError
@@ -60,24 +61,33 @@ class Load(NamedTuple):
     num_cached_blocks: int  # unused, but kept as the prefix cache
 
 
-class Worker:
-    def __init__(self, loop: Loop, num_threads: int, max_jobs: int) -> None:
+class Stepper(Protocol):
+    """What takes sequences forward. One that finishes or fails says so itself, and stays until it is removed."""
+
+    def add(self, sequence: Sequence) -> None: ...
+
+    def remove(self, sequence: Sequence) -> None: ...
+
+    def step(self) -> None: ...
+
+
+class Worker(abc.ABC):
+    def __init__(self, loop: Stepper, running: Sized, max_jobs: int) -> None:
         global _first_process
         _first_process = os.getpid()
-        self._pool, self._running = loop.scheduler.pool, loop.scheduler.running  # the model lives on the thread alone
+        self._running = running
         self._num_jobs = 0
         self._max_jobs = max_jobs
         self._changed = threading.Condition()
         self._arrivals: list[Job] = []
         self._closing_time: float | None = None
-        self._thread = threading.Thread(target=self._run, args=(loop, num_threads), name="cgen", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(loop,), name="cgen", daemon=True)
         self._thread.start()
 
     @property
     def load(self) -> Load:
-        pool, num_running = self._pool, len(self._running)
-        num_waiting = max(0, self._num_jobs - num_running)
-        return Load(num_running, num_waiting, pool.num_blocks, pool.num_blocks - pool.num_available, pool.num_idle)
+        num_running = len(self._running)
+        return Load(num_running, max(0, self._num_jobs - num_running), *self._blocks())
 
     @property
     def is_closed(self) -> bool:
@@ -97,7 +107,7 @@ class Worker:
         with self._changed:
             self._take_place()
             self._arrivals.append(job)
-            self._changed.notify()
+            self._wake()
 
     @contextlib.contextmanager
     def running(self, job: Job) -> Iterator[None]:
@@ -118,6 +128,17 @@ class Worker:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    @abc.abstractmethod
+    def _hosting(self, loop: Any) -> contextlib.AbstractContextManager[object]:
+        """Around all that the thread does."""
+
+    def _wake(self) -> None:
+        """Tell the thread of a new job."""
+        self._changed.notify()
+
+    def _blocks(self) -> tuple[int, int, int]:
+        return 0, 0, 0
+
     def _leave_place(self) -> None:
         with self._changed:
             self._num_jobs -= 1
@@ -132,19 +153,19 @@ class Worker:
                 raise BusyError(f"the engine is full with {self._max_jobs} requests; {advice}")
             self._num_jobs += 1
 
-    def _run(self, loop: Loop, num_threads: int) -> None:
+    def _run(self, loop: Stepper) -> None:
         jobs: list[Job] = []
         try:
-            loop.runner.use_threads(num_threads)
-            while (arrivals := self._wait(is_idle=not jobs)) or jobs:
-                jobs += arrivals
-                for job in arrivals:
-                    loop.add(job.sequence)
-                for job in jobs.copy():
-                    if not self._report(job, loop):
-                        jobs.remove(job)
-                if jobs:
-                    loop.step()
+            with self._hosting(loop):
+                while (arrivals := self._wait(is_idle=not jobs)) or jobs:
+                    jobs += arrivals
+                    for job in arrivals:
+                        loop.add(job.sequence)
+                    for job in jobs.copy():
+                        if not self._report(job, loop):
+                            jobs.remove(job)
+                    if jobs:
+                        loop.step()
         except BaseException as error:  # a request's own errors never reach here, so the loop's state is in doubt
             log.exception("The generation loop failed")
             self.close()
@@ -158,7 +179,7 @@ class Worker:
             arrivals, self._arrivals = self._arrivals, []
         return arrivals
 
-    def _report(self, job: Job, loop: Loop) -> bool:
+    def _report(self, job: Job, loop: Stepper) -> bool:
         """Pass on what is new, and say whether the job goes on."""
         sequence, now = job.sequence, time.perf_counter()
         if not sequence.is_finished:
@@ -180,3 +201,20 @@ class Worker:
         self._leave_place()
         job.deliver(None)
         return False
+
+
+class LoopWorker(Worker):
+    """For a model in this process. Only the thread holds it, so it is freed when the thread ends."""
+
+    def __init__(self, loop: Loop, num_threads: int, max_jobs: int) -> None:
+        self._pool, self._num_threads = loop.scheduler.pool, num_threads
+        super().__init__(loop, loop.scheduler.running, max_jobs)
+
+    @contextlib.contextmanager
+    def _hosting(self, loop: Loop) -> Iterator[None]:
+        loop.runner.use_threads(self._num_threads)
+        yield
+
+    def _blocks(self) -> tuple[int, int, int]:
+        pool = self._pool
+        return pool.num_blocks, pool.num_blocks - pool.num_available, pool.num_idle

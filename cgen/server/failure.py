@@ -7,15 +7,15 @@ from typing import Any
 
 from starlette.responses import Response
 
-from cgen.errors import BusyError, ClosedError
+from cgen.errors import BusyError, ClosedError, UpstreamError
 from cgen.server.encoding import json_response
 from cgen_grammars import ContextLengthError, RequestError
 
 log = logging.getLogger(__name__)
 MAX_MESSAGE_LENGTH = 2000  # a message may quote the request
 CONTEXT_CODE = "context_length_exceeded"
-ENGINE_STATUSES = {RequestError: 400, BusyError: 429, ClosedError: 503, TimeoutError: 504}
-_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 503: "unavailable", 504: "timeout"}
+ENGINE_STATUSES = {RequestError: 400, BusyError: 429, UpstreamError: 502, ClosedError: 503, TimeoutError: 504}
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 502: "upstream_error", 503: "unavailable", 504: "timeout"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _LEADING_FIELD = re.compile(r"([\w.\[\]]+): ")
 

@@ -37,6 +37,7 @@ _ADVICE = {
     "send it among the messages": "conversation documents instructions previous_response_id prompt system thread",
     "the server sets it from the API key; use cache_salt": "cache_scope",
     "start the server with --chat-template": "chat_template",
+    "start the server with --upstream": "upstream upstream_key",
     "give each option as a field of its own": "options",
     "leave it out": "background best_of container moderation n top_a truncate_prompt_tokens use_beam_search",
 }

@@ -79,6 +79,7 @@ def judge(task: Task, outcomes: dict[str, Outcome]) -> dict[str, Result]:
             calls = outcome.calls
             if calls is None:
                 calls = extract(outcome.text, outcome.dialect, task.tools, repair=row == "repair")
+            calls = None if outcome.is_malformed else calls
             results[row] = Result(task, outcome, score(task, calls, outcome.is_cut_off, bool(outcome.error)))
     return results
 
