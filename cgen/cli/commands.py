@@ -190,12 +190,11 @@ def _load(options: argparse.Namespace) -> "Engine":
 
 
 def _model(options: argparse.Namespace) -> str:
-    if options.upstream is None:
+    if options.model is not None or options.upstream is None:
         return DEFAULT if options.model is None else options.model
     from cgen.upstream import find_server
 
-    server = find_server(options.upstream, model=options.model)  # also refuses a URL that is not fit to record
-    return options.model or server.model
+    return find_server(options.upstream).model
 
 
 def _template(options: argparse.Namespace) -> str | None:

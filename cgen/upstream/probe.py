@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -27,6 +28,11 @@ class _Card(BaseModel):
     root: str | None = None
     parent: str | None = None  # of a LoRA adapter
     max_model_len: int | None = None
+
+    @property
+    def source(self) -> str:
+        """Where its tokenizer can be found from here. The server's own folder may be on another machine."""
+        return self.id if not self.root or (os.path.isabs(self.root) and not os.path.isdir(self.root)) else self.root
 
 
 class _Cards(BaseModel):
@@ -54,7 +60,7 @@ def find_server(url: str, key: str | None = None, model: str | None = None) -> S
         card = (named or cards)[0]
         if not (kind := KINDS.get(card.owned_by)):
             raise UpstreamError(f"it is neither vLLM nor SGLang: its models are owned by {card.owned_by!r}")
-        known = address, kind, card.id, card.root or card.id
+        known = address, kind, card.id, card.source
         if kind is not SGLANG:
             return Server(*known, card.max_model_len)
         info = await client.ask("/server_info", _SGLangInfo)

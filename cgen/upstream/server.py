@@ -31,7 +31,7 @@ class Server:
     address: Address
     kind: Kind
     name: str  # that the model answers to
-    model: str  # the hub name or folder that the server loaded
+    model: str  # its hub name or folder
     max_context: int | None
     heeds_seeds: bool = True
 

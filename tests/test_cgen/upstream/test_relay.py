@@ -7,6 +7,7 @@ import time
 import pytest
 
 import cgen
+from bench.data import packages
 from scripted_engine import call
 from tiny import FAN, WEATHER, assert_valid, tool
 from upstream_server import MODEL, says
@@ -58,14 +59,15 @@ def test_a_call_that_fails_its_check_is_written_again_and_what_came_before_stays
     assert reply.stats.resamples >= 1
 
 
-def test_reasoning_is_closed_at_its_budget(relayed, upstream):
+def test_reasoning_is_closed_at_its_budget(upstream, upstream_url):
     def model(written, _):
         before, closer, after = written.partition("</think>")
         return OSLO[len(after) :] if closer else ("<think>" + " Hm" * 100)[len(before) :]
 
-    upstream.model = model
-    reply = relayed.generate(QUESTION, TOOLS, thinking_token_budget=6)
-    assert calls(reply) == [("get_weather", {"city": "Oslo"})]
+    with cgen.Engine(MODEL, upstream=upstream_url, chat_template=packages.chat_template("qwen3")) as engine:
+        upstream.model = model
+        reply = engine.generate(QUESTION, TOOLS, thinking_token_budget=6)
+    assert calls(reply) == [("get_weather", {"city": "Oslo"})], reply.text
     assert 0 < reply.reasoning.count("Hm") <= 6
 
 
