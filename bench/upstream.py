@@ -67,7 +67,8 @@ def calls(engine: cgen.Engine, options: argparse.Namespace) -> None:
             scores[name].append(score(task, found, is_cut_off=reason == "length"))
     for name, results in scores.items():
         num_valid, num_right = sum(each.validates for each in results), sum(bool(each.is_right) for each in results)
-        print(f"{name}: {num_valid} valid and {num_right} right of {len(tasks)}")
+        num_bad, num_cut = sum(each.has_bad_call for each in results), sum(each.is_cut_off for each in results)
+        print(f"{name}, of {len(tasks)}: {num_valid} valid, {num_right} right, {num_bad} invalid, {num_cut} cut off")
     print(f"cgen's time over that of vLLM's parser: {intervals.ratio(*seconds.values()):.2f}")
 
 

@@ -20,7 +20,7 @@ from cgen_grammars import Vocabulary
 
 log = logging.getLogger(__name__)
 PAUSES = (0, 0, 0.25, 1)  # seconds before each try at a stream that brings a token
-_STEP_SECONDS = 0.02  # at most, between looks at deadlines and cancelled requests
+_STEP_SECONDS = 0.1  # at most, between looks at deadlines and cancelled requests
 
 
 class Relay:

@@ -8,6 +8,7 @@ import traceback
 import pytest
 
 import cgen
+from cgen.checkpoint import Checkpoint
 from scripted_engine import call
 from tiny import WEATHER
 from upstream_server import MODEL, says
@@ -88,3 +89,11 @@ def test_the_key_is_sent_and_never_shown(upstream, upstream_url, monkeypatch, ca
         cgen.Engine(MODEL, upstream=upstream_url, upstream_key=f"{KEY}-2")
     shown = traceback.format_exception(failure.value) + traceback.format_exception(refusal.value)
     assert "stream failed" in caplog.text and KEY not in caplog.text + "".join(shown)
+
+
+def test_a_large_model_needs_no_weights_here(upstream_url, smollm2_tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("cgen.engine.Checkpoint", Checkpoint)
+    smollm2_tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "minimax_m2", "eos_token_id": 2}')
+    with cgen.Engine(tmp_path, upstream=upstream_url) as engine:
+        assert engine.generate("Hi").content == "Hello."
