@@ -107,10 +107,8 @@ class Engine:
         tokenizer = checkpoint.tokenizer
         self._vocabulary = Vocabulary(tokenizer, len(tokenizer), sorted(self._stop_ids), tokenizer.spellings)
         probe(server, tokenizer, self._vocabulary, self.dialect)
-        self.max_context, self.path = (
-            self.limits.context_within(server.max_context or checkpoint.max_context),
-            "upstream",
-        )
+        self.max_context = self.limits.context_within(server.max_context or checkpoint.max_context)
+        self.path = "upstream"
         relay = Relay(server, tokenizer, self._vocabulary, self.limits.max_batch, prefix_cache)
         self._admit, self._worker = relay.admit, RelayWorker(relay, self._max_jobs)
         return f"{server.model} on {server}"

@@ -103,9 +103,10 @@ class Chunk(BaseModel):
     def picks(self) -> list[Pick]:
         choice = self.choices[0] if self.choices else _Choice()
         logprobs, picks = choice.logprobs or _Logprobs(), []
+        chosen, top = dict(enumerate(logprobs.token_logprobs)), dict(enumerate(logprobs.top_logprobs))  # may be empty
         for index, token in enumerate(choice.token_ids or ()):
-            logprob = min(0.0, next(iter(logprobs.token_logprobs[index:]), None) or 0.0)
-            alternatives = _alternatives(next(iter(logprobs.top_logprobs[index:]), None) or {})
+            logprob = min(0.0, chosen.get(index) or 0.0)
+            alternatives = _alternatives(top.get(index) or {})
             picks.append(Pick(token, "sampled", logprob, alternatives, probability=math.exp(logprob)))
         return picks
 
