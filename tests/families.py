@@ -17,6 +17,8 @@ _LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nop
 _DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "layer_types": ["mamba", "attention"]}
+_NEMOTRON = {"layers_block_type": ["mamba", "attention", "mlp"], "num_hidden_layers": 3, "chunk_size": 16}
+_NEMOTRON |= {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2}
 _PER_LAYER = {"hidden_size_per_layer_input": 16, "global_head_dim": 32}
 _TEXT = {
     "llama": {},
@@ -25,7 +27,9 @@ _TEXT = {
     "gemma3_text": _SLIDING,
     "gemma4_text": _SLIDING | _PER_LAYER,
     "phi3": {"sliding_window": WINDOW, "original_max_position_embeddings": 2048},
-    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0, "rms_norm_eps": 0.01},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "nemotron_h": _NEMOTRON,
     "qwen3_moe": _EXPERTS,
     "mixtral": _LOCAL | {"sliding_window": WINDOW},
     "glm4_moe": _ROUTED | {"attention_bias": True},

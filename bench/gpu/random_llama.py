@@ -10,6 +10,7 @@ import torch
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from cgen.model.fused.decoder import Decoder
+from cgen.model.fused.rotation import Rotation
 from cgen_kernels import cuda, reference
 from cgen_kernels.types import Attention, Matrix, Norm, Sublayer
 
@@ -41,7 +42,8 @@ def decoder(config: Any, device: torch.device) -> Decoder:
         sublayers.append(Sublayer(norm, matrix(2 * inner, width, gated=True), None, matrix(width, inner)))
     embedding, head = (matrix(config.vocab_size, width, is_fp8=False) for _ in range(2))
     frequencies = config.rope_parameters["rope_theta"] ** -np.linspace(0, 1, head_dim // 2, endpoint=False)
-    return Decoder(embedding, sublayers, norm, head, frequencies.astype(np.float32), 1.0)
+    rotation = Rotation(np.array([frequencies] * 2, np.float32), np.ones(len(frequencies), np.float32))
+    return Decoder(embedding, sublayers, norm, head, rotation)
 
 
 def tokenizer(size: int) -> Any:

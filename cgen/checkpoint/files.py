@@ -1,12 +1,14 @@
 """Find a checkpoint, and read its settings, tokenizer and tensors. Only safetensors are read, and no code is run."""
 
 import contextlib
+import copy
 import functools
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from huggingface_hub import constants
 from safetensors import safe_open
@@ -35,6 +37,10 @@ class Stored(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in ("BF16", "F16", "F32")
 
     @property
     def is_fp8(self) -> bool:
@@ -146,13 +152,45 @@ class Checkpoint:
             raise ModelError(f"{self.name}: no stop token; set eos_token_id in generation_config.json")
         return stops
 
+    def predicts_further(self, name: str) -> bool:
+        """Whether a tensor belongs to the extra layers that guess tokens after the next, which cgen does not run."""
+        config = self.config
+        if layer := re.search(r"(?:^|\.)layers\.(\d+)\.", name):
+            first, count = getattr(config, "num_hidden_layers", 0), getattr(config, "num_nextn_predict_layers", None)
+            if first <= int(layer[1]) < first + (count or 0):
+                return True
+        return name.startswith("mtp.")
+
+    def preview(self) -> Self | None:
+        """A copy whose `tensors` come from the headers of the files on the hub, if those have yet to be fetched."""
+        if not self._needs_download or constants.HF_HUB_OFFLINE:
+            return None
+        if not (headers := hub.headers(self.name, self.folder.name, self._weight_files)):
+            return None
+        twin = copy.copy(self)
+        twin.tensors = {
+            key: Stored(self.folder / name, tuple(tensor.shape), tensor.dtype)
+            for name, header in headers.items()
+            for key, tensor in header.tensors.items()
+        }
+        return twin
+
     @functools.cached_property
-    def tensors(self) -> dict[str, Stored]:
+    def _weight_files(self) -> list[str]:
         with self.reading(INDEX_FILE):
             files = sorted(set(self.read_json(INDEX_FILE).get("weight_map", {}).values())) or [SINGLE_FILE]
             if outside := [name for name in files if Path(name).name != name]:
                 raise ValueError(f"{outside[0]} lies outside the checkpoint")
-        if not self._is_local and not all((self.folder / name).exists() for name in files):
+        return files
+
+    @property
+    def _needs_download(self) -> bool:
+        return not self._is_local and not all((self.folder / name).exists() for name in self._weight_files)
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Stored]:
+        files = self._weight_files
+        if self._needs_download:
             if constants.HF_HUB_OFFLINE:
                 raise ModelError(f"{self.name}: {hub.OFFLINE}")
             hub.download(self.name, self.folder.name, files)

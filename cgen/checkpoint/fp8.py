@@ -19,6 +19,7 @@ from cgen.errors import ModelError
 from cgen_kernels.types import FP8, FP8_MAX, GROUP_SIZE
 
 HEAD = "lm_head"
+MODELOPT_FILE = "hf_quant_config.json"
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _BLOCK = [GROUP_SIZE, GROUP_SIZE]
 _FP8_NUMBERS: dict[str, tuple[Any, ...]] = {
@@ -36,11 +37,16 @@ class Kind(NamedTuple):
 
     strategy: str  # what one weight scale covers: "tensor", "channel" or "block"
     is_static: bool = False  # whether the scale of the inputs is stored
+    max_input: float = math.inf  # these two are as in `Matrix`
+    has_binary_scales: bool = False
 
     def __str__(self) -> str:
         if self.strategy == "block":
-            return f"{GROUP_SIZE} x {GROUP_SIZE} weight blocks and dynamic activations in groups of {GROUP_SIZE}"
-        return f"per-{self.strategy} weights and {'static' if self.is_static else 'dynamic per-token'} activations"
+            words = f"{GROUP_SIZE} x {GROUP_SIZE} weight blocks and dynamic activations in groups of {GROUP_SIZE}"
+        else:
+            words = f"per-{self.strategy} weights and {'static' if self.is_static else 'dynamic per-token'} activations"
+        bound = f" up to {self.max_input:g}" * (self.max_input < math.inf)
+        return words + bound + ", with power-of-two scales" * self.has_binary_scales
 
     def fits(self, scale_shape: Sequence[int], weight_shape: Sequence[int]) -> bool:
         if self.strategy == "block":
@@ -78,9 +84,12 @@ def describe(checkpoint: Checkpoint) -> str:
 def stored_scheme(checkpoint: Checkpoint) -> tuple[Kind, ...] | None:
     """The kinds that the checkpoint's FP8 layers may have; None if it is not quantized at all."""
     config = checkpoint.config
-    if not (settings := getattr(config, "quantization_config", None) or getattr(config, "compression_config", None)):
+    settings = getattr(config, "quantization_config", None) or getattr(config, "compression_config", None) or {}
+    beside = checkpoint.read_json(MODELOPT_FILE)
+    if not (settings or beside):
         return None
     try:
+        settings = ({"quant_method": "modelopt"} | beside if beside else {}) | settings
         _require("", settings, quant_method=tuple(_READERS))
         return tuple(dict.fromkeys(_READERS[settings["quant_method"]](settings)))
     except (ValueError, TypeError, AttributeError) as error:
@@ -124,16 +133,37 @@ def _read_group(name: str, group: dict[str, Any], layout: str | None) -> Kind:
 
 
 def _read_fp8(settings: dict[str, Any]) -> list[Kind]:
-    _require("", settings, fmt=("e4m3", "float8_e4m3fn", None), scale_fmt=("float", None), expert_dtype=("fp8", None))
+    _require("", settings, fmt=("e4m3", "float8_e4m3fn", None), expert_dtype=("fp8", None))
+    _require("", settings, scale_fmt=("float", "ue8m0", None))
     _require("", settings, weight_block_size=(_BLOCK, None), activation_scheme=("dynamic", "static", None))
     _refuse("", settings, "modules_to_convert", "act_per_tensor")
+    is_binary = settings.get("scale_fmt") == "ue8m0"
     if settings.get("weight_block_size"):
         _require("blocks with ", settings, activation_scheme=("dynamic", None))
-        return [Kind("block")]
-    return [Kind("tensor", settings.get("activation_scheme") == "static")]
+        return [Kind("block", has_binary_scales=is_binary)]
+    return [Kind("tensor", settings.get("activation_scheme") == "static", has_binary_scales=is_binary)]
 
 
-_READERS = {"compressed-tensors": _read_compressed_tensors, "fp8": _read_fp8}
+def _read_fbgemm(settings: dict[str, Any]) -> list[Kind]:
+    bound = settings.get("activation_scale_ub", 1200.0)  # the default of transformers, which wrote these
+    if not bound > 0:
+        raise ValueError(f"activation_scale_ub is {bound!r}")
+    return [Kind("channel", max_input=float(bound))]
+
+
+def _read_modelopt(settings: dict[str, Any]) -> list[Kind]:
+    kinds = {"FP8": Kind("tensor", True), "FP8_PER_CHANNEL_PER_TOKEN": Kind("channel")}
+    settings = settings | settings.get("quantization", {})
+    _require("", settings, quant_algo=tuple(kinds))
+    return [kinds[settings["quant_algo"]]]
+
+
+_READERS = {
+    "compressed-tensors": _read_compressed_tensors,
+    "fp8": _read_fp8,
+    "fbgemm_fp8": _read_fbgemm,
+    "modelopt": _read_modelopt,
+}
 
 
 def _require(place: str, settings: dict[str, Any], **allowed: tuple[Any, ...]) -> None:

@@ -5,6 +5,7 @@ import logging
 import queue
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ PATIENCE = 5  # seconds that a cached model waits for news of a later commit
 TEMPLATES = ["*.jinja", "chat_template.json", "additional_chat_templates/*.jinja"]
 SMALL_FILES = ["*.json", "*.txt", "*.model", "LICENSE*", "NOTICE*", *TEMPLATES]
 # A cache that another program filled may lack files like the licence, and be offline or read-only.
-NEEDED_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors.index.json", *TEMPLATES]
+NEEDED_FILES = ["config.json", "generation_config.json", "hf_quant_config.json", "tokenizer*.json", *TEMPLATES]
+NEEDED_FILES += ["model.safetensors.index.json"]
 _NESTED = ["*/*.json", "*/*.txt", "*/*.model"]  # to the hub, `*` matches a slash too
 OFFLINE = "not whole in the cache, and the hub is switched off; unset HF_HUB_OFFLINE for one run, or give a folder"
 
@@ -54,6 +56,19 @@ def download(model: str, revision: str | None, patterns: list[str], **options: A
     options |= {"allow_patterns": patterns, "ignore_patterns": _NESTED, "tqdm_class": Progress}
     with _explaining(model, revision):
         return Path(huggingface_hub.snapshot_download(model, revision=revision, **options))
+
+
+def headers(model: str, revision: str, files: list[str]) -> dict[str, Any] | None:
+    """The header of each safetensors file, without its tensors. None on any fault: the download will explain it."""
+
+    def read(name: str) -> Any:
+        return huggingface_hub.HfApi().parse_safetensors_file_metadata(
+            model, name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
+        )
+
+    with contextlib.suppress(Exception), ThreadPoolExecutor(8) as threads:
+        return dict(zip(files, threads.map(read, files), strict=True))
+    return None
 
 
 def summary(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """A checkpoint's tensors as the kernels take them."""
 
+import dataclasses
 import platform
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from cgen.checkpoint.files import Checkpoint
 from cgen.checkpoint.fp8 import FLOATS, HEAD, Kind, Spread, quantize_weight, stored_scheme
 from cgen.errors import ModelError
 from cgen_kernels.backend import Backend, is_cpu
-from cgen_kernels.types import FP8, Matrix, Norm
+from cgen_kernels.types import FP8, Matrix
 
 T = TypeVar("T")
 # What writers call the scales of a layer, and of a 3-D stack of experts. Every one of them multiplies.
@@ -21,7 +22,8 @@ _WEIGHT_SCALES = (".weight_scale", ".weight_scale_inv")
 _INPUT_SCALES = (".input_scale", ".activation_scale", ".act_scale")
 _STACK_WEIGHT_SCALES = (*_WEIGHT_SCALES, "_weight_scale", "_scale", "_scale_inv")
 _STACK_INPUT_SCALES = (*_INPUT_SCALES, "_input_scale", "_activation_scale")
-_CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")  # for an FP8 KV cache; ours is bf16
+# Those for an FP8 KV cache, since ours is bf16, and a copy of a number in the config.
+_UNUSED_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".input_scale_ub")
 
 
 class Weights:
@@ -33,7 +35,7 @@ class Weights:
         self.checkpoint, self.kernels, self.device, self.spread = checkpoint, kernels, device, spread
         self._kinds = checkpoint.remember("scheme", lambda: stored_scheme(checkpoint) or ())
         self._quantize = quantize and not self._kinds
-        self._unread = {name for name in checkpoint.tensors if not (self._kinds and name.endswith(_CACHE_SCALES))}
+        self._unread = {name for name in checkpoint.tensors if not (self._kinds and name.endswith(_UNUSED_SCALES))}
         self._is_closed = False
         self._stamp = store.stamp_of({stored.file for stored in checkpoint.tensors.values()})
 
@@ -64,15 +66,19 @@ class Weights:
             raise self._error(f"{name} is {tensor.dtype}, and config.json implies {FLOATS[0]}")
         return tensor
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.floats(f"{name}.weight", (width,)).to(torch.float32, copy=True), eps)
-
     def table(self, name: str, num_rows: int, width: int) -> Matrix:
         return self.kernels.pack(self.floats(f"{name}.weight", (num_rows, width)))
 
     def can_stack(self, names: Iterable[str]) -> bool:
         """Whether these stored layers make one matrix without loss: they must round their inputs alike."""
-        return len({self._rounding(name) for name in names}) <= 1
+        return len({self.rounding(name) for name in names}) <= 1
+
+    def rounding(self, name: str) -> tuple[object, ...]:
+        """All that decides how a layer's inputs are rounded."""
+        weight, (input_scale,) = self.checkpoint.stored(f"{name}.weight"), self._input_scales(name)
+        scale = self._find(name, _WEIGHT_SCALES)
+        kind = self._kind(name, self.checkpoint.stored(scale).shape, weight.shape, input_scale) if scale else None
+        return None if self._quantize else weight.dtype, bool(kind and kind.strategy == "block"), input_scale
 
     def linear(self, channels: dict[str, int], num_inputs: int, *, gated: bool = False) -> Matrix:
         """The named layers, each with its number of channels, stacked into one matrix."""
@@ -82,16 +88,14 @@ class Weights:
         weights, scales = [], []
         for name, count in channels.items():
             stored = self.read(f"{name}.weight", (count, num_inputs)), self._scale(name)
-            weight, scale = self._convert(name, *stored, input_scale, name != HEAD)
+            weight, scale = self._convert(name, *stored, input_scale, not name.endswith(HEAD))
             weights.append(weight)
             scales += [] if scale is None else [scale]
         bias = None
         if any(f"{name}.bias" in self.checkpoint.tensors for name in channels):
             bias = torch.cat([self.floats(f"{name}.bias", (count,)) for name, count in channels.items()]).float()
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return self.kernels.pack(
-            weight, torch.cat(scales) if scales else None, bias, gated=gated, input_scale=input_scale
-        )
+        return self._pack(weight, torch.cat(scales) if scales else None, bias, gated, input_scale)
 
     def pack(
         self,
@@ -106,11 +110,12 @@ class Weights:
         """A `weight` [channels, inputs] that the caller cut from a tensor, with scales as stored. Errors say `name`."""
         weight, scale = self._convert(name, weight, scale, input_scale, True)
         bias = None if bias is None else bias.float()
-        return self.kernels.pack(weight, scale, bias, gated=gated, input_scale=input_scale)
+        return self._pack(weight, scale, bias, gated, input_scale)
 
     def stacked_scales(self, name: str, count: int) -> list[tuple[Tensor | None, float | None]]:
         """The `scale` and `input_scale` to `pack` with each of the `count` experts in the 3-D tensor `name`."""
         if (scales := self._scale(name, _STACK_WEIGHT_SCALES)) is not None:
+            scales = scales.flatten().expand(count) if scales.numel() == 1 else scales
             self.checkpoint.check_shape(f"the scale of {name}", scales.shape[:1], [count])
         each = [None] * count if scales is None else scales.unbind()
         return list(zip(each, self._input_scales(name, _STACK_INPUT_SCALES, count), strict=True))
@@ -119,6 +124,13 @@ class Weights:
         """A tensor that nothing read would have changed the model's results. `unused` are endings of harmless ones."""
         if extra := sorted(name for name in self._unread if not name.endswith(unused)):
             raise self._error(f"the tensor {extra[0]} has no place in the model that config.json describes")
+
+    def _pack(
+        self, weight: Tensor, scale: Tensor | None, bias: Tensor | None, gated: bool, input_scale: float | None
+    ) -> Matrix:
+        matrix = self.kernels.pack(weight, scale, bias, gated=gated, input_scale=input_scale)
+        kind = self._kinds[0] if self._kinds else Kind("channel")  # a config sets these two for all of its kinds
+        return dataclasses.replace(matrix, max_input=kind.max_input, has_binary_scales=kind.has_binary_scales)
 
     def _convert(
         self, name: str, weight: Tensor, scale: Tensor | None, input_scale: float | None, quantize: bool
@@ -148,15 +160,10 @@ class Weights:
             + ", or ".join(map(str, self._kinds))
         )
 
-    def _rounding(self, name: str) -> tuple[object, ...]:
-        """All that decides how a layer's inputs are rounded."""
-        weight, (input_scale,) = self.checkpoint.stored(f"{name}.weight"), self._input_scales(name)
-        scale = self._find(name, _WEIGHT_SCALES)
-        kind = scale and self._kind(name, self.checkpoint.stored(scale).shape, weight.shape, input_scale)
-        return None if self._quantize else weight.dtype, kind == Kind("block"), input_scale
-
     def _scale(self, name: str, endings: tuple[str, ...] = _WEIGHT_SCALES) -> Tensor | None:
-        return self.floats(key) if (key := self._find(name, endings)) else None
+        if not (key := self._find(name, endings)):
+            return None
+        return self.read(key).float() if self.checkpoint.stored(key).dtype == "F8_E8M0" else self.floats(key)
 
     def _input_scales(
         self, name: str, endings: tuple[str, ...] = _INPUT_SCALES, count: int = 1
@@ -164,6 +171,7 @@ class Weights:
         if not (key := self._find(name, endings)):
             return [None] * count
         scales = self.floats(key).flatten().tolist()
+        scales *= count if len(scales) == 1 else 1
         if len(scales) != count or not all(0 < scale < torch.inf for scale in scales):
             raise self._error(f"{key} must hold one positive number for each matrix; the checkpoint is damaged")
         return scales

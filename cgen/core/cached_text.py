@@ -1,6 +1,7 @@
 """Who may reuse how much of the tokens in a cache."""
 
 import bisect
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,8 +27,16 @@ class CachedText:
     num_public: int  # the tokens before the first message, which any owner may reuse
     num_opening: int  # the tokens before the first question, which many conversations share
     owner: Owner
+    is_long: bool = False  # whether it is past the length at which the model rotates all its tokens in another way
+
+    @functools.cached_property
+    def num_said(self) -> int:
+        """The tokens before the reply's header, which is the last cut of a prompt before its last token."""
+        return max((cut for cut in self.cuts if cut < self.cuts[-2] - 1), default=0)
 
     def num_reusable(self, reader: "CachedText") -> int:
+        if self.is_long != reader.is_long:
+            return 0
         is_own = self.owner == reader.owner
         length = min(len(self.tokens) if is_own else self.num_public, len(reader.tokens))
         num_same = int(np.append(self.tokens[:length] != reader.tokens[:length], True).argmax())

@@ -1,6 +1,7 @@
 """Which device a model goes to, and how its free memory is shared between the weights and the KV cache."""
 
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -9,18 +10,20 @@ from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.fp8 import stored_scheme
 from cgen.core.blocks import num_blocks_for
 from cgen.core.limits import Limits
+from cgen.core.states import StatePool, state_bytes
 from cgen.errors import ModelError
 from cgen.model import memory
-from cgen.model.fused.decoder import misfit
+from cgen.model.fused.families import misfit
 from cgen.model.runner import Path
 from cgen.store import describe_bytes
 from cgen_kernels import backend
-from cgen_kernels.types import BLOCK_SIZE
+from cgen_kernels.types import BLOCK_SIZE, Recurrence
 
 log = logging.getLogger(__name__)
 
 CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}  # of the memory that the weights leave free
 WORKING_BYTES = {"cpu": 0, "cuda": 2**30}  # kept from the cache, for the self-check, the graphs and a prompt's rows
+TOKENS_PER_SNAPSHOT, MIN_SNAPSHOTS = 512, 4  # of recurrent states, in the prefix cache
 
 
 class DeviceError(ModelError):
@@ -32,7 +35,7 @@ class Needs(NamedTuple):
 
     cache_dtype: torch.dtype
     weight_bytes: int
-    fused_token_bytes: int | None  # None unless the model is Llama-shaped
+    fused_token_bytes: int | None  # None unless the model can take the fused path
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, quantize: bool) -> Self:
@@ -62,9 +65,18 @@ class Budget:
         if self._fused_token_bytes:
             self.count_fused_blocks()
 
-    def count_fused_blocks(self) -> int:
+    def new_states(self, layers: Sequence[Recurrence]) -> StatePool | None:
+        """They get at most half of the cache's memory, and their snapshots at most half of that."""
+        if not layers:
+            return None
+        (state, log), num_kept, room = state_bytes(layers), self.limits.prefix_cache_tokens, self.cache_bytes // 2
+        num_snapshots = min(num_kept and max(MIN_SNAPSHOTS, num_kept // TOKENS_PER_SNAPSHOT), room // 2 // state)
+        num_seats = min(self.limits.max_batch, (room - num_snapshots * state) // (state + log))
+        return StatePool(layers, max(1, num_seats), num_snapshots)
+
+    def count_fused_blocks(self, states: StatePool | None = None) -> int:
         assert self._fused_token_bytes
-        return self.count_blocks(self._fused_token_bytes)
+        return self.count_blocks(self._fused_token_bytes, states.num_bytes if states else 0)
 
     def count_blocks(self, token_bytes: int, reserved: int = 0) -> int:
         """The blocks to make, beside `reserved` bytes of other state."""

@@ -1,7 +1,7 @@
 """The keys and values of tool lists on disk, so that a new process need not read them again."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from cgen_kernels.types import BLOCK_SIZE
 class Prefix(NamedTuple):
     num_tokens: int
     blocks: list[list[np.ndarray]]  # for each tensor of the cache
+    state: np.ndarray | None  # of the recurrent layers
 
 
 class DiskPrefixes:
@@ -43,17 +44,25 @@ class DiskPrefixes:
             for place in range(first, len(stored)):
                 cache[blocks[place]] = stored[place]
 
-    def save(self, text: CachedText, blocks: list[int], start: int, end: int) -> None:
-        """Store the prefixes that a pass over `text` from `start` to `end` has completed. The loop does not wait."""
-        for length, entry in self._entries(text, start, end):
+    def save(
+        self, text: CachedText, blocks: list[int], start: int, end: int, states: Mapping[int, np.ndarray] | None
+    ) -> None:
+        """Store the prefixes that a pass over `text` from `start` to `end` has completed. The loop does not wait.
+
+        With recurrent layers, those are the prefixes whose `states` it has saved, by their lengths.
+        """
+        for length, entry in self._entries(text, start - bool(states), end):
+            if states is not None and length not in states:
+                continue
             *whole, last = blocks[: num_blocks_for(length)]
             stored = []
             for cache, head_dim in self._caches:
                 tail = cache[last].copy()  # it goes on with a message
                 self._kernels.clear_tail(tail, length - len(whole) * BLOCK_SIZE, head_dim)
                 stored.append([*(cache[index] for index in whole), tail])
+            prefix = Prefix(length, stored, states[length].copy() if states else None)
             # No daemon, so that a script ends only once it is done.
-            writer = threading.Thread(target=entry.put, args=[Prefix(length, stored)], name="cgen disk", daemon=False)
+            writer = threading.Thread(target=entry.put, args=[prefix], name="cgen disk", daemon=False)
             try:
                 writer.start()
             except RuntimeError:  # the interpreter is shutting down, or has no thread to spare
@@ -72,4 +81,4 @@ class DiskPrefixes:
         owners = {text.num_opening: text.owner} if self._with_system else {}
         for length, owner in (owners | {text.num_public: None}).items():
             if max(start, BLOCK_SIZE) < length <= end:
-                yield length, self._entry(owner, text.tokens[:length].tobytes())
+                yield length, self._entry(owner, text.is_long, text.tokens[:length].tobytes())

@@ -15,13 +15,14 @@ from cgen.checkpoint.progress import announcing_compiles
 from cgen.checkpoint.weights import Weights
 from cgen.core.batch import Batch
 from cgen.core.limits import Limits
+from cgen.core.states import StatePool
 from cgen.errors import ModelError
 from cgen.model.budget import Budget, place
 from cgen.model.disk_prefixes import DiskPrefixes
 from cgen.model.fused.decoder import Decoder, read_decoder
 from cgen.model.fused.runner import FusedRunner
 from cgen.model.runner import FUSED, Path, Route, Runner, require_self_check, use_torch_threads
-from cgen.model.select.predict import foresee
+from cgen.model.select.predict import foresee, require_readable
 from cgen_kernels.backend import GpuBackend, is_cpu, is_gpu
 from cgen_kernels.types import BLOCK_SIZE, num_mask_words
 
@@ -32,6 +33,7 @@ def load_runner(
     """A runner on the first path, from `fastest` on, that is right for the model."""
     budget = place(checkpoint, device_name, quantize, limits)
     budget.require_room()
+    require_readable(checkpoint)
     # One thread builds, and the others quantize for it: torch's own would wait for each other after every operation.
     # They all end, since a thread keeps its OpenMP team until then, and a second team makes the loop's sleep.
     with ThreadPoolExecutor(1 + limits.num_threads, initializer=use_torch_threads, initargs=(1,)) as threads:
@@ -59,10 +61,12 @@ def _build(weights: Weights, budget: Budget, route: Route) -> Runner:
     use_torch_threads(1)  # again, since numba's first start resets the count that OpenMP keeps for this thread
     if route == FUSED:
         decoder = weights.remember("weights", "fused", lambda: read_decoder(weights))
-        cache = kernels.new_cache(budget.count_fused_blocks(), *decoder.cache_shape, budget.cache_dtype, weights.device)
+        states = budget.new_states(decoder.recurrences)
+        num_blocks = budget.count_fused_blocks(states)
+        cache = kernels.new_cache(num_blocks, *decoder.cache_shape, budget.cache_dtype, weights.device)
         if is_gpu(kernels):
-            return padded_runner(decoder, kernels, cache, limits.max_batch, budget.max_context)
-        runner = FusedRunner(decoder, kernels, cache)
+            return padded_runner(decoder, kernels, cache, limits.max_batch, budget.max_context, states)
+        runner = FusedRunner(decoder, kernels, cache, states)
     else:
         from cgen.model.select.build import general_runner  # transformers' models take a while to import
 
@@ -76,17 +80,20 @@ def _build(weights: Weights, budget: Budget, route: Route) -> Runner:
 
 
 def padded_runner(
-    decoder: Decoder, kernels: GpuBackend, cache: Tensor, max_batch: int, max_context: int
+    decoder: Decoder,
+    kernels: GpuBackend,
+    cache: Tensor,
+    max_batch: int,
+    max_context: int,
+    states: StatePool | None = None,
 ) -> FusedRunner:
-    """A runner on the Triton kernels, once they have agreed with the reference on the first layer and the head."""
+    """A runner on the Triton kernels, once they have agreed with the reference on some layers and the head."""
     from cgen.model.fused.graphs import PaddedRunner  # it imports triton, which only Linux has
 
-    first = decoder.sublayers[:2]
-    linears = [matrix for each in first for matrix in (each.expand, each.project)]
-    require_self_check(
-        kernels, linears, [each.attention for each in first if each.attention], decoder.head, cache.dtype
-    )
-    return PaddedRunner(decoder, kernels, cache, max_batch, max_context)
+    linears = [matrix for each in decoder.sublayers[:2] for matrix in (each.expand, each.project)]
+    mixers = [each.mixer for each in decoder.sublayers if each.mixer]
+    require_self_check(kernels, linears, mixers, decoder.head, cache.dtype)
+    return PaddedRunner(decoder, kernels, cache, max_batch, max_context, states)
 
 
 def _warm_up(runner: Runner, weights: Weights, num_threads: int) -> None:

@@ -8,9 +8,9 @@ import psutil
 import torch
 
 from cgen.checkpoint import Checkpoint
-from cgen.model.fused.decoder import MODEL_TYPES, head_dim
+from cgen.model.fused.families import Layout, head_dim, misfit
+from cgen.model.hf.recurrence import STATE_LAYERS
 
-STATE_LAYERS = ("linear_attention", "mamba", "conv", "mlp", "moe")  # these keep no keys
 PROCESS = Path("/proc/self")
 # For each version of cgroups: the file of the limit, the file of the use, and how memory.stat marks a whole subtree.
 _CGROUP_FILES = {
@@ -65,12 +65,11 @@ def weight_bytes(checkpoint: Checkpoint, is_fp8: bool) -> int:
     """From the config alone, so that a model too large is refused before it is downloaded."""
     config = checkpoint.config
     own_size = own_dtype(checkpoint).itemsize
-    if config.model_type not in MODEL_TYPES:
+    if misfit(checkpoint):
         from cgen.model.hf.skeleton import count_bytes, skeleton  # transformers' models take a second to import
 
         return count_bytes(skeleton(checkpoint), 1 if is_fp8 else own_size, own_size)
-    heads = 2 * (config.num_attention_heads + config.num_key_value_heads) * head_dim(config)
-    in_layers = config.num_hidden_layers * config.hidden_size * (heads + 3 * config.intermediate_size)
+    in_layers = Layout(config).num_weights
     in_tables = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
     return int(in_layers * (1 if is_fp8 else own_size) + in_tables * own_size)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -13,10 +13,11 @@ from torch import Tensor
 from cgen.core.batch import Batch
 from cgen.core.cached_text import CachedText
 from cgen.core.sample import Draw, Outcome
+from cgen.core.states import StatePool
 from cgen.errors import ModelError
 from cgen.model.disk_prefixes import DiskPrefixes
 from cgen_kernels.backend import Backend, GpuBackend
-from cgen_kernels.types import Attention, Matrix
+from cgen_kernels.types import Attention, Matrix, Recurrence
 
 _SETTING_THREADS = threading.Lock()
 Path = Literal["fused", "packed", "stock"]
@@ -27,7 +28,7 @@ class Route(NamedTuple):
     reason: str  # why no faster one
 
 
-FUSED = Route("fused", "the model is Llama-shaped")
+FUSED = Route("fused", "cgen's own decoder has all of its layers")
 
 
 class Runner(Protocol):
@@ -40,7 +41,9 @@ class Runner(Protocol):
     chunk: int = 256  # the most prompt tokens in one pass
     row_cost: float = 0.1  # the time of one row among many, as a share of a pass with one row
     can_rewind: bool = True  # whether a sequence may go back to an earlier token, as after a wrong draft
-    shares_blocks: bool = True  # whether its blocks alone hold a prefix, so that other sequences can start from them
+    shares_blocks: bool = True  # whether its blocks hold a prefix, so that other sequences can start from them
+    states: StatePool | None = None  # of its recurrent layers
+    rope_switch: int | None = None  # the length past which a sequence `is_long`, and must be read anew
     disk_prefixes: DiskPrefixes | None = None
 
     @property
@@ -59,9 +62,9 @@ class Runner(Protocol):
     def use_threads(self, count: int) -> None:
         """Set the number of threads for passes that the calling thread runs."""
 
-    def begin(self, key: int, text: CachedText) -> int:
-        """Set up what a sequence keeps outside the blocks. Gives the number of its tokens that need no reading."""
-        return 0
+    def begin(self, key: int, text: CachedText) -> None:
+        """Set up what a sequence keeps outside the blocks, unless that is done."""
+        return None
 
     def end(self, key: int) -> None:
         """Free what `begin` set up."""
@@ -97,9 +100,14 @@ def use_torch_threads(count: int) -> None:
 
 
 def require_self_check(
-    kernels: GpuBackend, linears: list[Matrix], attentions: list[Attention], head: Matrix, cache_dtype: torch.dtype
+    kernels: GpuBackend,
+    linears: list[Matrix],
+    mixers: Sequence[Attention | Recurrence],
+    head: Matrix,
+    cache_dtype: torch.dtype,
 ) -> None:
-    if fault := kernels.self_check(linears, attentions, head, cache_dtype):
+    kinds = {(type(each), each.num_inputs, getattr(each, "window", None)): each for each in mixers}
+    if fault := kernels.self_check(linears, list(kinds.values()), head, cache_dtype):
         raise ModelError(
             f"the GPU kernels failed their self-check on {head.data.device}: {fault}; unless the weights are damaged, "
             'try another version of torch and triton, or use device="cpu"'

@@ -2,16 +2,18 @@
 
 import contextlib
 import itertools
+import math
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cgen.core.blocks import Block, BlockPool, num_blocks_for
 from cgen.core.cached_text import CachedText
 from cgen.core.sequence import Sequence
 from cgen.model import Runner
-from cgen_kernels.types import BLOCK_SIZE
+from cgen_kernels.types import BLOCK_SIZE, MAX_UNSURE
 
 MAX_DECODE_ROWS = 32  # a sequence with more tokens than this to feed is reading its prompt
 
@@ -35,6 +37,9 @@ class Slot:
     def is_reading(self) -> bool:
         return self.num_pending > MAX_DECODE_ROWS
 
+    def refresh(self) -> None:
+        self.text = replace(self.sequence.cached_text(), is_long=self.text.is_long)
+
 
 class Scheduler:
     def __init__(self, runner: Runner, max_batch: int, num_kept_tokens: int) -> None:
@@ -42,13 +47,17 @@ class Scheduler:
         self.pool = BlockPool(runner.num_blocks, num_blocks_for(num_kept_tokens) if runner.shares_blocks else 0)
         self.waiting: deque[Slot] = deque()
         self.running: list[Slot] = []  # oldest first
-        self._runner, self._max_batch = runner, runner.max_batch or max_batch
+        self._runner, self._max_batch = (
+            runner,
+            runner.states.num_seats if runner.states else runner.max_batch or max_batch,
+        )
         self._slots: dict[Sequence, Slot] = {}
         self._keys = itertools.count()
         self._is_oldest_first = False
 
     def add(self, sequence: Sequence) -> None:
-        self._slots[sequence] = Slot(sequence, next(self._keys), sequence.cached_text())
+        text = replace(sequence.cached_text(), is_long=self._is_long(sequence))
+        self._slots[sequence] = Slot(sequence, next(self._keys), text)
         self.waiting.append(self._slots[sequence])
 
     def remove(self, sequence: Sequence) -> None:
@@ -64,7 +73,7 @@ class Scheduler:
         while self.waiting and len(self.running) < self._max_batch:
             slot = self.waiting[0]
             if not self._runner.shares_blocks and num_blocks_for(len(slot.sequence.tokens)) > self.pool.num_available:
-                return  # no prefix can make it fit, and beginning would copy a whole cache at every step
+                return  # no prefix can make it fit
             self._reuse_prefix(slot)
             if not self._grow(slot, len(slot.sequence.tokens)):
                 self._release(slot)
@@ -81,7 +90,8 @@ class Scheduler:
         counts = {}
         for slot in self.running:
             if not slot.sequence.is_finished and not slot.sequence.check:
-                count = slot.num_pending + num_drafted.get(slot, -1)  # the last token waits for a draft and its mask
+                # The last token waits for a draft and its mask.
+                count = slot.num_pending + min(num_drafted.get(slot, -1), self._draft_room(slot))
                 counts[slot] = count if self._grow(slot, slot.num_cached + count) else slot.num_pending
         plan = {slot: count for slot, count in counts.items() if not slot.is_reading}
         room = self.prompt_room(sum(plan.values()))
@@ -106,27 +116,42 @@ class Scheduler:
 
     def advance(self, slot: Slot, num_cached: int) -> None:
         """Record what a pass has left in the cache, less what the sequence has taken back since."""
-        sequence = slot.sequence
+        sequence, states = slot.sequence, self._runner.states
+        saved = states.confirm(slot.key, slot.text) if states else None
         if (disk := self._runner.disk_prefixes) and slot.num_cached < sequence.num_prompt:
-            disk.save(slot.text, [block.index for block in slot.blocks], slot.num_cached, num_cached)
+            disk.save(slot.text, [block.index for block in slot.blocks], slot.num_cached, num_cached, saved)
         rewinds, slot.num_rewinds = sequence.rewinds[slot.num_rewinds :], len(sequence.rewinds)
         slot.num_cached = min(num_cached, len(sequence.tokens) - 1, *(length - 1 for length in rewinds))
         if rewinds:
-            slot.text = sequence.cached_text()
+            slot.refresh()
             # A block that others read must never be written again.
             if not self._runner.can_rewind or any(each.parent for each in slot.blocks[slot.num_cached // BLOCK_SIZE :]):
                 self._release(slot)
+        is_long = self._is_long(sequence)
+        if is_long != slot.text.is_long or (states and not states.can_resume(slot.key, slot.num_cached)):
+            self._release(slot)
+            slot.text = replace(slot.text, is_long=is_long)
         # Others may share the whole blocks of the prompt at once.
         num_read = min(slot.num_cached, sequence.num_prompt) // BLOCK_SIZE
         if num_read and not slot.blocks[num_read - 1].parent:
             self.pool.publish(slot.blocks, slot.text, num_read * BLOCK_SIZE)
 
+    def _is_long(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) > (self._runner.rope_switch or math.inf)
+
+    def _draft_room(self, slot: Slot) -> int:
+        """A state can take back only so many rows, and one pass cannot cross to another rotation."""
+        room, switch = MAX_UNSURE - 1 if self._runner.states else sys.maxsize, self._runner.rope_switch
+        return min(room, switch - len(slot.sequence.tokens)) if switch and not slot.text.is_long else room
+
     def _release(self, slot: Slot) -> None:
         if slot.blocks:
-            slot.text = slot.sequence.cached_text()
+            slot.refresh()
             self.pool.publish(slot.blocks, slot.text, slot.num_cached)
             self.pool.release(slot.blocks)
             self.pool.trim(len(slot.blocks))  # the latest conversation stays whole, however long
+        if states := self._runner.states:
+            states.end(slot.key, slot.text, slot.num_cached)
         slot.blocks, slot.num_cached = [], 0
         self._runner.end(slot.key)
 
@@ -140,25 +165,36 @@ class Scheduler:
         return True
 
     def _reuse_prefix(self, slot: Slot) -> None:
-        sequence, num_before = slot.sequence, slot.num_cached
-        if not slot.num_cached:
-            slot.num_cached = self._runner.begin(slot.key, slot.text)
-        path, num_known = self.pool.find(slot.text, len(sequence.tokens) - 1)  # the last token gives the logits
+        sequence, num_before, states = slot.sequence, slot.num_cached, self._runner.states
+        self._share_blocks(slot)
+        if states and slot.num_cached > num_before and not self._grow(slot, len(sequence.tokens)):
+            self._release(slot)  # one that has to wait must not copy a state at every step
+        self._runner.begin(slot.key, slot.text)
+        if states:
+            states.begin(slot.key, slot.text)
+            if slot.num_cached > num_before:
+                with model_time([slot]):
+                    states.restore(slot.key, slot.num_cached)
+        if not num_before:
+            self._restore_prefix(slot)
+        if not sequence.meter.num_passes:
+            num_skipped = min(slot.num_cached, sequence.num_prompt) - min(num_before, sequence.num_prompt)
+            sequence.meter.num_reused = num_skipped + (sequence.meter.num_reused if num_before else 0)
+
+    def _share_blocks(self, slot: Slot) -> None:
+        path, num_known = self.pool.find(slot.text, len(slot.sequence.tokens) - 1)  # the last token gives the logits
+        if num_known > slot.num_cached and (states := self._runner.states):
+            num_known = states.longest(slot.text, num_known)
         if num_known > slot.num_cached:
             num_whole = num_known // BLOCK_SIZE
             replaced = slot.blocks[:num_whole]
             slot.blocks[:num_whole] = [self.pool.retain(block) for block in path[:num_whole]]
             self.pool.release(replaced)
             slot.num_cached = max(slot.num_cached, num_whole * BLOCK_SIZE)
-            if len(path) > num_whole and self._grow(slot, num_known):
+            if num_known % BLOCK_SIZE and self._grow(slot, num_known):
                 with model_time([slot]):
-                    self._runner.copy_block(path[-1].index, slot.blocks[num_whole].index)
+                    self._runner.copy_block(path[num_whole].index, slot.blocks[num_whole].index)
                 slot.num_cached = num_known
-        if not num_before:
-            self._restore_prefix(slot)
-        if not sequence.meter.num_passes:
-            num_skipped = min(slot.num_cached, sequence.num_prompt) - min(num_before, sequence.num_prompt)
-            sequence.meter.num_reused = num_skipped + (sequence.meter.num_reused if num_before else 0)
 
     def _restore_prefix(self, slot: Slot) -> None:
         """Only once the whole sequence fits, so that one that has to wait does not read the disk at every step."""
@@ -168,6 +204,8 @@ class Scheduler:
                 if prefix := disk.find(slot.text, slot.num_cached):
                     disk.restore(prefix, [block.index for block in slot.blocks], slot.num_cached // BLOCK_SIZE)
                     slot.num_cached = prefix.num_tokens
+                    if states := self._runner.states:
+                        states.restore(slot.key, prefix.num_tokens, prefix.state)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cgen_kernels import reference
-from cgen_kernels.types import Attention, Matrix, Norm, Rows, Stack, Sublayer
+from cgen_kernels.types import Attention, Matrix, Norm, Recurrence, Rows, Stack, Sublayer
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,10 @@ class Backend(Protocol):
 
     def attend(self, qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor: ...
 
+    def recur(self, x: Tensor, recurrence: Recurrence, rows: Rows) -> Tensor: ...
+
+    def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor: ...
+
     def fuse(self, sublayers: Sequence[Sublayer]) -> Stack | None: ...
 
     def use_threads(self, count: int) -> None: ...
@@ -74,7 +78,7 @@ class GpuBackend(Backend, Protocol):
     def linear_each(self, x: Tensor, matrices: Matrix, choices: Tensor) -> Tensor: ...
 
     def self_check(
-        self, linears: Sequence[Matrix], attentions: Sequence[Attention], head: Matrix, cache_dtype: torch.dtype
+        self, linears: Sequence[Matrix], mixers: Sequence[Attention | Recurrence], head: Matrix, dtype: torch.dtype
     ) -> str | None: ...
 
 
@@ -97,9 +101,16 @@ def stack(kernels: Backend, sublayers: Sequence[Sublayer]) -> Stack:
     def run(x: Tensor, rows: Rows, cache: Tensor) -> Tensor:
         for sublayer in sublayers:
             inner = kernels.linear(x, sublayer.expand, norm=sublayer.norm)
+            if sublayer.more:
+                inner = torch.cat([inner, kernels.linear(x, sublayer.more, norm=sublayer.norm)], dim=1)
             if sublayer.attention:
                 inner = kernels.attend(inner, sublayer.attention, rows, cache)
-            x = kernels.linear(inner, sublayer.project, residual=x)
+            elif sublayer.recurrence:
+                inner = kernels.recur(inner, sublayer.recurrence, rows)
+            if sublayer.output_norm:
+                x = kernels.add_normed(kernels.linear(inner, sublayer.project), sublayer.output_norm, x)
+            else:
+                x = kernels.linear(inner, sublayer.project, residual=x)
         return x
 
     return kernels.fuse(sublayers) or run

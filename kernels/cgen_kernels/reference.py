@@ -3,22 +3,30 @@
 Activations between operations are fp32 on every backend.
 """
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cgen_kernels.types import (
     BLOCK_SIZE,
     FP8,
     FP8_MAX,
     GROUP_SIZE,
+    KEY_EPS,
+    MAX_UNSURE,
     MIN_SCALE,
+    NUM_TAPS,
     Attention,
     Format,
     Matrix,
     Norm,
+    Recurrence,
     Rows,
+    Rule,
     Stack,
     Sublayer,
     unpack_masks,
@@ -27,11 +35,14 @@ from cgen_kernels.types import (
 NAME, IS_GPU, HAS_THREADS = "plain torch (slow)", False, False
 
 
-def quantize(x: Tensor, fixed_scale: float | None = None) -> tuple[Tensor, Tensor]:
+def quantize(
+    x: Tensor, fixed_scale: float | None = None, max_input: float = math.inf, is_binary: bool = False
+) -> tuple[Tensor, Tensor]:
     """fp32 [rows, width] to FP8 codes of that shape and one fp32 scale per row."""
     if fixed_scale is None:
         # On a GPU, torch would multiply by the reciprocal of a plain number.
-        scale = (x.abs().amax(dim=1) / x.new_full((), FP8_MAX)).clamp(min=MIN_SCALE)
+        scale = (x.abs().amax(dim=1).clamp(max=max_input) / x.new_full((), FP8_MAX)).clamp(min=MIN_SCALE)
+        scale = scale.double().log2().ceil().exp2().float() if is_binary else scale
     else:
         scale = x.new_full((len(x),), fixed_scale)
     return (x / scale[:, None]).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
@@ -61,7 +72,7 @@ def pack(
 
 
 def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-    """`norm(x) @ matrix.T + bias`, then `silu(gate) * up` if gated, plus `residual`, which may be overwritten.
+    """`norm(x) @ matrix.T + bias`, then `activation(gate) * up` if gated, plus `residual`, which may be overwritten.
 
     The input, fp32 [rows, inputs], is first rounded to the matrix's own type; for FP8, with scales as `pack` says.
     """
@@ -74,14 +85,19 @@ def linear(x: Tensor, matrix: Matrix, *, norm: Norm | None = None, residual: Ten
         groups = x.split(width, dim=1), matrix.data.split(width, dim=1), matrix.scale.view(len(matrix.data), -1).T
         y = x.new_zeros(len(x), len(matrix.data))
         for inputs, weights, channel_scale in zip(*groups, strict=True):
-            codes, row_scale = quantize(inputs, matrix.input_scale)
+            codes, row_scale = quantize(inputs, matrix.input_scale, matrix.max_input, matrix.has_binary_scales)
             y += (codes.float() @ weights.float().T) * row_scale[:, None] * channel_scale
     if matrix.bias is not None:
         y += matrix.bias
     if matrix.gated:
         gate, up = y.chunk(2, dim=1)
-        y = torch.nn.functional.silu(gate) * up
+        y = (functional.gelu(gate, approximate="tanh") if matrix.has_gelu else functional.silu(gate)) * up
     return y if residual is None else y + residual
+
+
+def add_normed(x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
+    """`residual` may be overwritten."""
+    return rms_norm(x, norm) + residual
 
 
 def head(x: Tensor, matrix: Matrix, norm: Norm | None, masks: Tensor | None = None) -> Tensor:
@@ -111,14 +127,15 @@ def new_cache(
 def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor:
     """Rotate the queries and keys, store the keys and values, and attend causally within each sequence.
 
-    `qkv` is fp32 [rows, (heads + 2 * kv_heads) * head_dim] and may be overwritten; the result is fp32
+    `qkv` is fp32 [rows, attention.num_inputs] and may be overwritten; the result is fp32
     [rows, heads * head_dim]. A backend may round queries and probabilities to the cache's type. Slots past a
     sequence's end hold finite leftovers.
     """
-    counts = [attention.num_heads, attention.num_kv_heads, attention.num_kv_heads]
+    counts = [attention.num_heads * (1 + attention.is_gated), attention.num_kv_heads, attention.num_kv_heads]
     queries, keys, values = qkv.view(len(qkv), -1, attention.head_dim).split(counts, dim=1)
-    queries = _rotate(rms_norm(queries, attention.query_norm), rows)
-    keys = _rotate(rms_norm(keys, attention.key_norm), rows)
+    queries, *gates = queries.unflatten(1, (attention.num_heads, -1)).unbind(2)
+    queries = _rotate(rms_norm(queries, attention.query_norm), rows, attention.used_angles)
+    keys = _rotate(rms_norm(keys, attention.key_norm), rows, attention.used_angles)
     layer = cache[:, attention.layer]
     starts = rows.query_starts.tolist()
     results = []
@@ -128,16 +145,35 @@ def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tens
         blocks, slots = table[context // BLOCK_SIZE], context % BLOCK_SIZE
         layer[blocks[positions], 0, slots[positions]] = keys[start:end].to(cache.dtype)
         layer[blocks[positions], 1, slots[positions]] = values[start:end].to(cache.dtype)
-        distance = positions[:, None] - context
-        result = torch.nn.functional.scaled_dot_product_attention(
-            queries[start:end].transpose(0, 1),
-            layer[blocks, 0, slots].float().transpose(0, 1),
-            layer[blocks, 1, slots].float().transpose(0, 1),
-            attn_mask=(distance >= 0) & (distance < (attention.window or len(context))),
-            enable_gqa=True,
-        )
-        results.append(result.transpose(0, 1).flatten(1))
-    return torch.cat(results)
+        seen = (layer[blocks, part, slots].float() for part in range(2))
+        results.append(_attend_one(queries[start:end], positions[:, None], *seen, attention=attention))
+    return (torch.cat(results) * (gates[0].sigmoid() if gates else 1)).flatten(1)
+
+
+def recur(x: Tensor, recurrence: Recurrence, rows: Rows) -> Tensor:
+    """fp32 [rows, recurrence.num_inputs] to [rows, recurrence.num_outputs], from and to the states of `rows.seats`."""
+    assert rows.seats
+    states, logs = rows.seats.states[:, recurrence.layer], rows.seats.logs[:, recurrence.layer]
+    gates, inputs = x.split([recurrence.num_inputs - recurrence.num_logged, recurrence.num_logged], dim=1)
+    if recurrence.rule is Rule.CONVOLUTION:
+        factors, gates = gates.chunk(2, dim=1)
+        inputs = inputs * factors
+    result, saves = x.new_zeros(len(x), recurrence.num_outputs), rows.seats.saves.tolist()
+    for place, (start, end) in zip(rows.seats.places.tolist(), pairwise(rows.query_starts.tolist()), strict=True):
+        own, log, num_replayed, num_sure = place
+        state = states[own] if rows.positions[start] > num_replayed else torch.zeros_like(states[own])
+        for replayed in logs[log, :num_replayed, : recurrence.num_logged]:
+            state, _ = _step(state, replayed, recurrence)
+        for row in range(start, end):
+            states[[own] * (row == start + num_sure) + [saves[row]] * (saves[row] >= 0)] = state.clone()
+            state, result[row] = _step(state, inputs[row], recurrence)
+        unsure = inputs[start + num_sure : end][:MAX_UNSURE]
+        logs[log, : len(unsure), : recurrence.num_logged] = unsure
+    if not (norm := recurrence.norm):
+        return result * gates
+    before, after = (functional.silu(gates), 1) if recurrence.rule is Rule.MAMBA else (1, functional.silu(gates))
+    groups = (result * before).unflatten(1, (-1, recurrence.norm_size))
+    return rms_norm(groups, Norm(norm.weight.view(groups.shape[1:]), norm.eps)).flatten(1) * after
 
 
 def fuse(sublayers: Sequence[Sublayer]) -> Stack | None:
@@ -149,7 +185,50 @@ def use_threads(count: int) -> None:
     """Set the number of the backend's own threads, if it has any, for the calling thread's operations."""
 
 
-def _rotate(x: Tensor, rows: Rows) -> Tensor:
-    low, high = x.chunk(2, dim=-1)
-    cos, sin = rows.cos[:, None], rows.sin[:, None]
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+def _rotate(x: Tensor, rows: Rows, angles: range) -> Tensor:
+    low, high, rest = x.tensor_split([len(angles), 2 * len(angles)], dim=-1)
+    cos, sin = (wave[:, None, angles.start : angles.stop] for wave in (rows.cos, rows.sin))
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+
+def _attend_one(queries: Tensor, positions: Tensor, *seen: Tensor, attention: Attention) -> Tensor:
+    """One sequence's queries [rows, heads, head_dim], at `positions` [rows, 1], over all its keys and values."""
+    keys, values = (each.repeat_interleave(attention.num_heads // attention.num_kv_heads, dim=1) for each in seen)
+    context, window = torch.arange(len(keys), device=keys.device), attention.window or len(keys)
+    first = positions - (positions % window if attention.is_chunked else window - 1)
+    scores = torch.einsum("qhd,khd->hqk", queries, keys) * attention.score_scale
+    if attention.cap:
+        scores = attention.cap * (scores / attention.cap).tanh()
+    scores = scores.where((first <= context) & (context <= positions), -torch.inf)
+    if attention.sinks is not None:
+        scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, len(queries), 1)], dim=2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(dim=2)[:, :, : len(keys)], values)
+
+
+def _step(state: Tensor, inputs: Tensor, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
+    """The state after one row's logged inputs, and the row's result before its gate."""
+    num_channels, num_heads, key_dim = recurrence.num_channels, recurrence.num_heads, recurrence.key_dim
+    history, matrices = state.tensor_split([(NUM_TAPS - 1) * num_channels])
+    window = torch.cat([history, inputs[:num_channels]]).view(NUM_TAPS, -1)
+    mixed = (window * recurrence.taps[:-1]).sum(0) + recurrence.taps[-1]
+    if recurrence.rates is None:
+        return window[1:].flatten(), mixed
+    mixed, (rates, biases, shares) = functional.silu(mixed), recurrence.rates[:, :, None]
+    queries, keys = (
+        mixed[start:][: recurrence.num_key_heads * key_dim]
+        .view(-1, key_dim, 1)
+        .repeat_interleave(num_heads // recurrence.num_key_heads, dim=0)
+        for start in recurrence.starts[:2]
+    )
+    values = mixed[recurrence.starts[2] :][: recurrence.num_outputs].view(num_heads, -1)
+    steps = functional.softplus(inputs[-num_heads:, None] + biases).clamp(*recurrence.step_limits)
+    matrices = matrices.view(num_heads, key_dim, -1) * (rates * steps).exp()[:, :, None]
+    if recurrence.rule is Rule.DELTA:
+        queries, keys = (each * (each.square().sum(1, keepdim=True) + KEY_EPS).rsqrt() for each in (queries, keys))
+        queries = queries * key_dim**-0.5
+        written = (values - (matrices * keys).sum(1)) * inputs[num_channels:-num_heads, None].sigmoid()
+    else:
+        written = values * steps
+    matrices = matrices + keys * written[:, None]
+    result = (matrices * queries).sum(1) + shares * values
+    return torch.cat([window[1:].flatten(), matrices.flatten()]), result.flatten()

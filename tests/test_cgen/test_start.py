@@ -79,7 +79,7 @@ def test_a_new_process_needs_no_transformers_and_says_the_same(tiny_folder, monk
         assert num_cached == engine.render("Fan on.", [FAN]).pieces.num_public > 100
 
 
-@pytest.mark.parametrize("family", ["qwen3", "granite", "qwen3_moe", "gpt_oss", "lfm2"])
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text", "nemotron_h", "gpt_oss", "jamba"])
 def test_stored_weights_give_the_same_bits_and_are_not_read_again(family, tmp_path, monkeypatch):
     def load():
         runner = load_runner(Checkpoint(str(folder)), "cpu", True, Limits(threads=1, max_context=256))
@@ -113,7 +113,7 @@ def test_changed_files_are_read_again(small_folder, tmp_path, monkeypatch):
         assert engine.render("Hi").text == "New: Hi"
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
 def test_only_whole_tool_lists_reach_the_disk(family, tmp_path):
     folder = save(tmp_path / "model", family)
     first, second = ({"messages": ask(text * 20), "cache_salt": text} for text in "ab")

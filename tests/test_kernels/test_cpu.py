@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import itertools
 import os
@@ -15,10 +16,11 @@ import numpy as np
 import pytest
 import torch
 
+import recurring
 from cgen_kernels import backend, cpu, reference
 from cgen_kernels.cpu import target, team
 from cgen_kernels.cpu.operands import operand_type
-from cgen_kernels.types import BLOCK_SIZE, FP8, GROUP_SIZE, Attention, Norm, Rows, Sublayer
+from cgen_kernels.types import BLOCK_SIZE, FP8, GROUP_SIZE, Attention, Norm, Rows, Rule, Sublayer
 
 KINDS = [FP8, "static", "blocks", torch.bfloat16, torch.float16, torch.float32]
 HAS_INTEGERS = operand_type(np.empty(0, np.uint8)) is np.int16  # which round the smallest FP8 numbers
@@ -64,6 +66,16 @@ def test_linear_norms_its_input(kind, limit, width):
     ours, theirs = both(64, width, kind)
     x, norm = torch.randn(9, width) * 0.01, Norm(torch.randn(width), 1e-5)
     assert error(cpu.linear(x, ours, norm=norm), reference.linear(x, theirs, norm=norm)) < limit
+
+
+@pytest.mark.parametrize("kind", [FP8, "blocks"])
+@pytest.mark.parametrize("setting", [{"max_input": 1.5}, {"has_binary_scales": True}, {"has_gelu": True}], ids=str)
+def test_linear_follows_a_setting(kind, setting):
+    x, plain = torch.randn(5, 256), both(128, 256, kind, gated=True)
+    x[0] *= 7 / x[0].abs().max()  # a scale that is a power of two already
+    ours, theirs = (dataclasses.replace(matrix, **setting) for matrix in plain)
+    expected = reference.linear(x, theirs)
+    assert error(cpu.linear(x, ours), expected) < 3e-4 < 0.01 < error(cpu.linear(x, plain[0]), expected)
 
 
 def test_every_fp8_code_is_widened_and_every_tie_rounded_exactly():
@@ -142,7 +154,7 @@ def attend_in_passes(backend, sequences, attention, dtype, pass_sizes):
     num_blocks = max(map(len, sequences)) // BLOCK_SIZE + 1
     tables = torch.randperm(len(sequences) * num_blocks).int().view(len(sequences), -1)
     cache = backend.new_cache(tables.numel(), 2, attention.num_kv_heads, attention.head_dim, dtype, torch.device("cpu"))
-    angles = torch.arange(num_blocks * BLOCK_SIZE)[:, None] * torch.logspace(0, -3, attention.head_dim // 2)
+    angles = torch.arange(num_blocks * BLOCK_SIZE)[:, None] * torch.logspace(0, -3, attention.used_angles.stop)
     cos, sin = angles.cos(), angles.sin()
     pending = [list(torch.arange(len(qkv)).split(size)) for qkv, size in zip(sequences, pass_sizes, strict=True)]
     results = [[] for _ in sequences]
@@ -174,18 +186,55 @@ def test_attention_matches_the_reference_however_it_is_cut(
         assert torch.equal(attend_in_passes(cpu, sequences, attention, dtype, sizes), whole)
 
 
-def test_a_fused_stack_equals_its_separate_operations_on_any_number_of_threads():
-    kinds = itertools.cycle([FP8, "blocks", "static"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"angles": range(3, 8), "is_gated": True, "scale": 0.4},
+        {"angles": range(0), "window": 100, "is_chunked": True, "cap": 1.5, "sinks": torch.linspace(-3, 5, 4)},
+    ],
+    ids=["gated", "chunked"],
+)
+def test_attention_follows_its_settings(settings):
+    attention = Attention(0, 4, 2, 24, **settings)
+    sequences = [torch.randn(length, attention.num_inputs) for length in (330, 5)]
+    whole = attend_in_passes(cpu, sequences, attention, torch.float32, [330, 5])
+    assert error(whole, attend_in_passes(reference, sequences, attention, torch.float32, [330, 5])) < 2e-6
+    assert torch.equal(attend_in_passes(cpu, sequences, attention, torch.float32, [7, 1]), whole)
 
-    def sublayer(attention):
-        expand = both(256, 320, next(kinds), bias=True, gated=not attention)[0]
-        return Sublayer(Norm(torch.randn(320), 1e-5), expand, attention, both(320, 128, next(kinds))[0])
 
-    sublayers = [sublayer(attention) for layer in range(2) for attention in (Attention(layer, 4, 2, 32), None)]
+@pytest.mark.parametrize("rule", Rule)
+@pytest.mark.parametrize("sizes", [(4, 20, 32), (6, 128, 128)])
+def test_a_recurrence_matches_the_reference_however_it_is_cut_and_taken_back(rule, sizes):
+    layer = recurring.layer(rule, *sizes)
+    x = torch.randn(12, layer.num_inputs)
+    whole, expected = (recurring.whole(backend, layer, x) for backend in (cpu, reference))
+    assert error(whole, expected) < 1e-5
+    assert torch.equal(recurring.in_passes(cpu, layer, x), whole)
+    assert torch.equal(recurring.in_passes(reference, layer, x), expected)
+
+
+def test_a_norm_before_the_residual_takes_any_width():
+    (x, residual), norm = torch.randn(2, 3, 40), Norm(torch.randn(40), 0.1)
+    torch.testing.assert_close(cpu.add_normed(x, norm, residual.clone()), reference.add_normed(x, norm, residual))
+
+
+@pytest.mark.parametrize("rule", Rule)
+def test_a_fused_stack_equals_its_separate_operations_on_any_number_of_threads(rule):
+    kinds, recurrence = itertools.cycle([FP8, "blocks", "static"]), recurring.layer(rule)
+    if rule is Rule.CONVOLUTION:
+        recurrence = dataclasses.replace(recurrence, taps=recurrence.taps[:, :128].contiguous())
+
+    def sublayer(mixer, output_norm=None):
+        expand = both(mixer.num_inputs if mixer else 256, 320, next(kinds), bias=True, gated=not mixer)[0]
+        return Sublayer(Norm(torch.randn(320), 1e-5), expand, mixer, both(320, 128, next(kinds))[0], output_norm)
+
+    mixers = Attention(0, 4, 2, 32), None, recurrence, Attention(1, 4, 2, 32)
+    sublayers = [*map(sublayer, mixers), sublayer(None, Norm(torch.randn(320), 1e-5))]
     assert cpu.fuse(sublayers)
     x, angles = torch.randn(40, 320), torch.randn(40, 16)
     places = torch.arange(40).int(), torch.tensor([0, 40]).int(), torch.tensor([[1, 0]]).int()
-    rows, results = Rows(*places, angles.cos(), angles.sin(), 40), []
+    seats = recurring.rows([(0, 40)], [[0, 0, 0, 39]], recurring.stores(recurrence, 1)).seats
+    rows, results = Rows(*places, angles.cos(), angles.sin(), 40, seats), []
     for kernels, num_threads in [(SimpleNamespace(**vars(cpu) | {"fuse": reference.fuse}), 1), (cpu, 1), (cpu, 64)]:
         cpu.use_threads(num_threads)
         cache = cpu.new_cache(2, 2, 2, 32, torch.bfloat16, x.device)

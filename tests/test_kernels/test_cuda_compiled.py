@@ -6,6 +6,7 @@ running. So the tiles, options and alignment hints are those of the product.
 
 import re
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -15,13 +16,14 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
+import recurring  # noqa: E402
 from cgen_kernels import cuda  # noqa: E402
 from cgen_kernels.cuda import card  # noqa: E402
 from cgen_kernels.cuda.sample import NUM_SETTINGS  # noqa: E402
-from cgen_kernels.types import FP8, GROUP_SIZE, Attention, Norm, Rows  # noqa: E402
+from cgen_kernels.types import FP8, GROUP_SIZE, Attention, Norm, Rows, Rule  # noqa: E402
 
 # The least that a program may use on any card that runs this code: sm_86 and sm_89 have less than sm_80.
-SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227}
+SHARED_KIB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]+"
 PTX_TYPES = {FP8: "e4m3", torch.bfloat16: "bf16", torch.float16: "f16"}
 
@@ -152,8 +154,9 @@ def test_fp8_sums_leave_the_tensor_core_at_every_step(compile_launches):
         (torch.bfloat16, Attention(0, 32, 8, 128)),
         (torch.float16, Attention(0, 14, 2, 64, 4096, Norm(torch.empty(64), 1e-6), Norm(torch.empty(64), 1e-6))),
         (torch.float32, Attention(0, 9, 3, 64)),
+        (torch.bfloat16, Attention(0, 16, 4, 256, 8192, None, None, range(32), 0.1, 50.0, torch.empty(16), True, True)),
     ],
-    ids=["flagship", "normed and windowed", "fp32"],
+    ids=["flagship", "normed and windowed", "fp32", "wide, with every setting"],
 )
 def test_attention(compile_launches, capability, dtype, attention):
     cache = cuda.new_cache(1, 2, attention.num_kv_heads, attention.head_dim, dtype, torch.device("cpu"))
@@ -161,13 +164,28 @@ def test_attention(compile_launches, capability, dtype, attention):
     for num_rows in [1, 1000]:
         positions, starts, tables = (torch.empty(shape, dtype=torch.int32) for shape in [num_rows, 2, (1, 64)])
         angles = torch.empty(num_rows, attention.head_dim // 2)
-        qkv = torch.empty(num_rows, (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim)
+        qkv = torch.empty(num_rows, attention.num_inputs)
         rows = Rows(positions, starts, tables, angles, angles, num_rows)
         _, product, *_ = compile_launches(cuda.attend, qkv, attention, rows, cache)
         products.append(product)
-    check_products(products, capability, dtype)
+    # Wide heads come in tiles too small for the instructions of Hopper and Blackwell.
+    check_products(products, capability if attention.head_dim <= 128 else card.ADA, dtype)
     few, many = map(reduced_layouts, products)
     assert few and few == many
+
+
+@pytest.mark.parametrize("rule", Rule)
+def test_recurrence(compile_launches, rule):
+    layer = recurring.layer(rule, 32, 128, 128)
+    kernels = compile_launches(recurring.whole, cuda, layer, torch.empty(2, layer.num_inputs))
+    assert len(kernels) == (1 if rule is Rule.CONVOLUTION else 3)
+
+
+@pytest.mark.parametrize("capability", [card.HOPPER], ids="sm_{}".format)
+def test_the_rarer_settings_of_a_sublayer(compile_launches):
+    matrix = replace(empty_matrix(512, 256, FP8, gated=True), max_input=9.0, has_binary_scales=True, has_gelu=True)
+    x = torch.empty(1, 256)
+    assert len(compile_launches(cuda.linear, x, matrix) + compile_launches(cuda.add_normed, x, Norm(x[0], 0.1), x)) == 3
 
 
 def test_sample(compile_launches):

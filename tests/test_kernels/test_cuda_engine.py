@@ -28,7 +28,7 @@ from cgen.model.fused.graphs import PaddedRunner
 from cgen.model.fused.runner import FusedRunner
 from cgen.model.load import load_runner, padded_runner
 from cgen.model.packed.runner import PackedRunner
-from cgen_kernels import backend, cuda
+from cgen_kernels import backend, cuda, reference
 from cgen_kernels.cuda import check, matmul
 from cgen_kernels.cuda.graphs import Graphs, own_warnings
 
@@ -98,6 +98,20 @@ def test_a_mixture_replays_its_passes_with_the_logits_of_plain_ones(tmp_path, mo
         with monkeypatch.context() as patch:
             patch.setattr(cgen.model.hf.experts, "MAX_SINGLE_CHOICES", 0)
             torch.testing.assert_close(replayed, PackedRunner.logits(runner, batch(*spans), None))
+
+
+def test_a_hybrid_gives_the_logits_of_the_reference_in_padded_passes(tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "ROW_COUNTS", [2])
+    monkeypatch.setattr(cgen.model.load, "_warm_up", lambda *arguments: None)
+    sizes = {"intermediate_size": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    folder, results = families.save(tmp_path, "qwen3_5_text", random_llama.tokenizer(300), torch.float32, **sizes), []
+    for kernels in (cuda, reference):
+        monkeypatch.setattr(backend, "for_device", lambda device, kernels=kernels: kernels)
+        runner = load_runner(Checkpoint(str(folder)), DEVICE.type, False, Limits(max_batch=3, max_context=640))
+        for step in (batch((0, 3), (0, 2)), batch((3, 4))):
+            outcomes = runner.choose(runner.read(step), [None] * len(step.tokens), [tiny.GREEDY] * len(step.tokens))
+            results.append(np.array([each.logits for each in outcomes]))
+    np.testing.assert_allclose(np.vstack(results[:2]), np.vstack(results[2:]), atol=1e-3)
 
 
 @needs_gpu

@@ -3,6 +3,7 @@
 The interpreter needs its own process, which test_cuda.py starts.
 """
 
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import pytest
@@ -12,10 +13,11 @@ from torch.nn.functional import pad
 from triton_device import DEVICE, ON_GPU, needs_gpu
 
 # isort: split
+import recurring
 from cgen_kernels import cuda, reference
 from cgen_kernels.cuda import card
 from cgen_kernels.cuda.quantize import quantize
-from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, GROUP_SIZE, Attention, Norm, Rows
+from cgen_kernels.types import BLOCK_SIZE, FP8, FP8_MAX, GROUP_SIZE, Attention, Norm, Rows, Rule
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 # Tensor cores add FP8 products in a short format; the interpreter does not.
@@ -142,6 +144,30 @@ def test_static_and_block_scales(weight_type, scheme, num_rows, num_outputs, num
         assert torch.equal(cuda.linear(move(x[part]), matrix, norm=move(norm)), whole[part])
 
 
+@pytest.mark.parametrize("setting", [{"max_input": 1.5}, {"has_binary_scales": True}, {"has_gelu": True}], ids=str)
+def test_linear_follows_a_setting(setting):
+    scheme = "block" if "has_binary_scales" in setting else "dynamic"
+    matrix, plain = (replace(each, **setting) for each in random_matrices(40, 256, FP8, gated=True, scheme=scheme))
+    x = torch.randn(3, 256)
+    x[0] *= 7 / x[0].abs().max()  # a scale that is a power of two already
+    assert error(cuda.linear(move(x), matrix), reference.linear(x, plain)) < TOLERANCE
+
+
+def test_a_norm_before_the_residual():
+    (x, residual), norm = torch.randn(2, 3, 40), random_norm(40)
+    assert error(cuda.add_normed(*map(move, (x, norm, residual))), reference.add_normed(x, norm, residual)) < 1e-6
+
+
+@pytest.mark.parametrize("rule", Rule)
+@pytest.mark.parametrize("sizes", [(4, 12, 16), *on_gpu((32, 128, 128))])
+def test_a_recurrence_matches_the_reference_however_it_is_cut_and_taken_back(rule, sizes):
+    layer, plain = (recurring.layer(rule, *sizes, device) for device in (DEVICE, "cpu"))
+    x = torch.randn(12, layer.num_inputs)
+    whole = recurring.whole(cuda, layer, move(x))
+    assert error(whole, recurring.whole(reference, plain, x)) < 1e-5
+    assert torch.equal(recurring.in_passes(cuda, layer, move(x)), whole)
+
+
 @pytest.mark.parametrize(
     ("num_rows", "vocabulary", "width"), [(3, 131, 64), (2, 97, 1024), *on_gpu((4, 128256, 4096), (150, 49153, 576))]
 )
@@ -201,12 +227,12 @@ def random_cache(attention, num_sequences, num_tokens, dtype):
 
 
 def random_qkv(attention, num_rows):
-    return torch.randn(num_rows, (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim)
+    return torch.randn(num_rows, attention.num_inputs)
 
 
 FLAGSHIP = Attention(1, 32, 8, 128)
 LAYERS = {
-    "grouped": (Attention(1, 6, 2, 16), torch.bfloat16),
+    "grouped": (Attention(1, 6, 2, 16, angles=range(2, 5), is_gated=True), torch.bfloat16),
     "normed": (
         Attention(0, 2, 2, 48, None, Norm(torch.linspace(1, 2, 48), 0.1), Norm(torch.linspace(2, 0, 48), 0.3)),
         torch.float16,
@@ -254,6 +280,17 @@ def test_attention_is_the_same_however_a_sequence_is_split(layer):
         attend(torch.cat([neighbour, qkv[slice(*span)]]), [(7, 8), span], tables, cache)[1:] for span in pairwise(cuts)
     ]
     assert torch.equal(torch.cat(parts), whole)
+
+
+@pytest.mark.parametrize("span", [(28, 32), (0, 35)], ids=str)
+def test_attend_follows_chunks_a_cap_and_sinks(span):
+    attention = Attention(0, 2, 1, 16, 30, None, None, range(0), 0.4, 1.5, torch.tensor([-1.0, 3.0]), is_chunked=True)
+    cache, tables = random_cache(attention, 1, span[1], torch.float32)
+    qkv, rows = random_qkv(attention, span[1] - span[0]), make_rows([span], tables, 16)
+    assert (
+        error(cuda.attend(*map(move, (qkv, attention, rows, cache))), reference.attend(qkv, attention, rows, cache))
+        < 1e-5
+    )
 
 
 @pytest.mark.parametrize("length", [2, 40])

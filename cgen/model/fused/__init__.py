@@ -1,1 +1,1 @@
-"""Llama-shaped models on cgen's own decoder."""
+"""Llama-like models and hybrids of them on cgen's own decoder."""

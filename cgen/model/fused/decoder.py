@@ -1,21 +1,19 @@
-"""Llama-shaped models as a stack of fused sublayers."""
+"""A model of one of the `FAMILIES` as a stack of fused sublayers."""
 
-from dataclasses import dataclass
-from typing import Any
+import itertools
+from dataclasses import dataclass, replace
 
-import numpy as np
-import torch
-
-from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.fp8 import HEAD
 from cgen.checkpoint.progress import Progress
 from cgen.checkpoint.weights import Weights
-from cgen_kernels.types import Attention, Matrix, Norm, Sublayer
+from cgen.model.fused.families import GELU, Layout, Linears, activation, head_dim
+from cgen.model.fused.rotation import Rotation, read_rotation
+from cgen.model.hf.recurrence import NORM_EPS, STATE_LAYERS, read_recurrence, setting
+from cgen_kernels.types import Attention, Matrix, Norm, Recurrence, Sublayer
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length of the sequence
-EMBEDDING = "model.embed_tokens"
-STACKED = {"self_attn": ("q", "k", "v"), "mlp": ("gate", "up")}
+# What a checkpoint puts before the names in its text model, and before that of the head.
+PREFIXES = {"model.": "", "model.language_model.": "", "language_model.model.": "language_model."}
+EMBEDDING = "embed_tokens"
 
 
 @dataclass(frozen=True)
@@ -24,8 +22,8 @@ class Decoder:
     sublayers: list[Sublayer]
     norm: Norm
     head: Matrix
-    frequencies: np.ndarray  # fp32 [head_dim / 2]
-    rope_factor: float
+    rotation: Rotation
+    embedding_factor: float = 1.0
 
     @property
     def cache_shape(self) -> tuple[int, int, int]:
@@ -33,95 +31,133 @@ class Decoder:
         attentions = [each.attention for each in self.sublayers if each.attention]
         return len(attentions), attentions[0].num_kv_heads, attentions[0].head_dim
 
-
-def misfit(checkpoint: Checkpoint) -> str | None:
-    """What these sublayers would compute wrongly, if anything."""
-    config = checkpoint.config
-    if checkpoint.is_multimodal:
-        return "the fused path does not read multimodal checkpoints"
-    if config.model_type not in MODEL_TYPES:
-        return f"the fused path does not know model_type {config.model_type!r}"
-    settings = {
-        "hidden_act": (config.hidden_act, ("silu", "swish")),
-        "rope_type": (config.rope_parameters.get("rope_type", "default"), ROPE_TYPES),
-        "partial_rotary_factor": (config.rope_parameters.get("partial_rotary_factor", 1), (1,)),
-        "is_causal": (getattr(config, "is_causal", True), (True,)),
-    }
-    for name, (value, supported) in settings.items():
-        if value not in supported:
-            return f"the fused path does not know {name} {value!r}"
-    return None
+    @property
+    def recurrences(self) -> list[Recurrence]:
+        return [each.recurrence for each in self.sublayers if each.recurrence]
 
 
 def stored_misfit(weights: Weights) -> str | None:
-    """What keeps a Llama-shaped model's tensors from these sublayers, if anything."""
-    if f"{EMBEDDING}.weight" not in weights.checkpoint.tensors:
-        return "its tensors do not have Llama's names"
-    for layer in range(weights.checkpoint.config.num_hidden_layers):
-        for module, parts in STACKED.items():
-            if not weights.can_stack(f"model.layers.{layer}.{module}.{part}_proj" for part in parts):
-                return f"its {', '.join(parts)} projections are not quantized alike"
+    """What keeps the tensors of a model whose config fits from these sublayers, if anything."""
+    if not (prefix := _find_prefix(weights)):
+        return "its tensors do not have the usual names"
+    layout = Layout(weights.checkpoint.config)
+    for layer, kind in enumerate(layout.kinds):
+        for linears, most in ((layout.mixers[kind], 2), (layout.mlp, 1)):
+            if len(_stacks(weights, f"{prefix}layers.{layer}.", linears)) > (most if kind in STATE_LAYERS else 1):
+                return f"{', '.join(linears.expand)} are not quantized alike"
     return None
 
 
-def head_dim(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-
-
 def read_decoder(weights: Weights) -> Decoder:
-    config = weights.checkpoint.config
-    embedding = weights.table(EMBEDDING, config.vocab_size, config.hidden_size)
-    # Some tied checkpoints store the head too. Like transformers, trust the stored one.
-    is_tied = config.tie_word_embeddings and f"{HEAD}.weight" not in weights.checkpoint.tensors
-    head = embedding if is_tied else weights.linear({HEAD: config.vocab_size}, config.hidden_size)
-    layers = Progress(range(config.num_hidden_layers), desc="Loading the weights", unit="layer")
-    sublayers = [read(weights, layer) for layer in layers for read in (_read_attention, _read_mlp)]
-    norm = weights.norm("model.norm", config.hidden_size, config.rms_norm_eps)
-    weights.check_all_read(unused=("rotary_emb.inv_freq",))
-    return Decoder(embedding, sublayers, norm, head, *_rope(config))
+    return _Reader(weights).run()
 
 
-def _read_attention(weights: Weights, layer: int) -> Sublayer:
-    config, prefix = weights.checkpoint.config, f"model.layers.{layer}"
-    size, eps = head_dim(config), config.rms_norm_eps
-    counts = {"q": config.num_attention_heads, "k": config.num_key_value_heads, "v": config.num_key_value_heads}
-    has_norms = config.model_type == "qwen3"
-    query_norm, key_norm = (
-        weights.norm(f"{prefix}.self_attn.{part}_norm", size, eps) if has_norms else None for part in "qk"
-    )
-    return Sublayer(
-        weights.norm(f"{prefix}.input_layernorm", config.hidden_size, eps),
-        weights.linear(
-            {f"{prefix}.self_attn.{part}_proj": count * size for part, count in counts.items()}, config.hidden_size
-        ),
-        Attention(layer, counts["q"], counts["k"], size, _window(config, layer), query_norm, key_norm),
-        weights.linear({f"{prefix}.self_attn.o_proj": config.hidden_size}, counts["q"] * size),
-    )
+def _find_prefix(weights: Weights) -> str:
+    return next((prefix for prefix in PREFIXES if f"{prefix}{EMBEDDING}.weight" in weights.checkpoint.tensors), "")
 
 
-def _read_mlp(weights: Weights, layer: int) -> Sublayer:
-    config, prefix = weights.checkpoint.config, f"model.layers.{layer}"
-    halves = {f"{prefix}.mlp.{part}_proj": config.intermediate_size for part in ("gate", "up")}
-    return Sublayer(
-        weights.norm(f"{prefix}.post_attention_layernorm", config.hidden_size, config.rms_norm_eps),
-        weights.linear(halves, config.hidden_size, gated=True),
-        None,
-        weights.linear({f"{prefix}.mlp.down_proj": config.hidden_size}, config.intermediate_size),
-    )
+def _stacks(weights: Weights, prefix: str, linears: Linears) -> list[dict[str, int]]:
+    """The runs of `expand` that can each be one matrix. Checkpoints often leave the time steps unquantized."""
+    layers = ((prefix + name, count) for name, count in linears.expand.items())
+    return [dict(run) for _, run in itertools.groupby(layers, lambda layer: weights.rounding(layer[0]))]
 
 
-def _window(config: Any, layer: int) -> int | None:
-    if config.model_type == "llama":
-        return None
-    slides = config.model_type == "mistral" or config.layer_types[layer] == "sliding_attention"
-    return config.sliding_window if slides else None
+class _Reader:
+    """A multiplier of the residuals needs no work in a pass: only norms read their sum, which is kept divided by it."""
 
+    def __init__(self, weights: Weights) -> None:
+        self.weights, self.config, self.prefix = weights, weights.checkpoint.config, _find_prefix(weights)
+        self.layout = Layout(self.config)
+        self.family, self.width = self.layout.family, self.config.hidden_size
+        self.rotation, self.angles = read_rotation(self.config, self.layout.kinds)
+        self.multiplier, self.eps = (
+            setting(self.config, "residual_multiplier", default=1),
+            setting(self.config, *NORM_EPS),
+        )
 
-def _rope(config: Any) -> tuple[np.ndarray, float]:
-    kind, size = config.rope_parameters.get("rope_type", "default"), head_dim(config)
-    if kind == "default":
-        return (1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, size, 2) / size)).numpy(), 1.0
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # a start from the cache needs no transformers
+    def run(self) -> Decoder:
+        weights, config, checkpoint = self.weights, self.config, self.weights.checkpoint
+        embedding, head_name = (
+            weights.table(self.prefix + EMBEDDING, config.vocab_size, self.width),
+            PREFIXES[self.prefix] + HEAD,
+        )
+        # Some tied checkpoints store the head too. Like transformers, trust the stored one.
+        is_tied = config.tie_word_embeddings and f"{head_name}.weight" not in checkpoint.tensors
+        head = embedding if is_tied else weights.linear({head_name: config.vocab_size}, self.width)
+        layers = Progress(range(config.num_hidden_layers), desc="Loading the weights", unit="layer")
+        sublayers = [sublayer for layer in layers for sublayer in self._layer(layer)]
+        norm, divisor = (
+            self._stream_norm(self.prefix + self.family.last_norm),
+            setting(config, "logits_scaling", default=1),
+        )
+        if head.input_scale:
+            head = replace(head, input_scale=head.input_scale / divisor)
+        others = (name for name in checkpoint.tensors if checkpoint.is_multimodal and not name.startswith(self.prefix))
+        weights.check_all_read(
+            unused=("rotary_emb.inv_freq", *others, *filter(checkpoint.predicts_further, checkpoint.tensors))
+        )
+        factor = self.width**0.5 if self.family.scales_embedding else setting(config, "embedding_multiplier", default=1)
+        return Decoder(
+            embedding,
+            sublayers,
+            replace(norm, weight=norm.weight / divisor),
+            head,
+            self.rotation,
+            factor / self.multiplier,
+        )
 
-    frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
-    return frequencies.numpy(), factor
+    def _layer(self, layer: int) -> list[Sublayer]:
+        prefix, kinds = f"{self.prefix}layers.{layer}.", self.layout.kinds
+        is_recurrent = kinds[layer] in STATE_LAYERS
+        index = sum((kind in STATE_LAYERS) == is_recurrent for kind in kinds[:layer])
+        mixer = self._recurrence(prefix, index) if is_recurrent else self._attention(prefix, index, layer)
+        parts = (self.layout.mixers[kinds[layer]], self.layout.mlp), (mixer, None), self.family.norms
+        return [self._sublayer(prefix, *each) for each in zip(*parts, self.family.output_norms, strict=True)]
+
+    def _sublayer(
+        self, prefix: str, linears: Linears, mixer: Attention | Recurrence | None, norm: str, output_norm: str | None
+    ) -> Sublayer:
+        weights = self.weights
+        expand, *more = (
+            weights.linear(stack, self.width, gated=not mixer) for stack in _stacks(weights, prefix, linears)
+        )
+        return Sublayer(
+            self._stream_norm(prefix + norm),
+            replace(expand, has_gelu=expand.gated and activation(self.config) == GELU),
+            mixer,
+            weights.linear({prefix + linears.project: self.width}, linears.num_inner),
+            self._norm(prefix + output_norm, self.width) if output_norm else None,
+            *more,
+        )
+
+    def _attention(self, prefix: str, index: int, layer: int) -> Attention:
+        config, size, scalar = self.config, head_dim(self.config), setting(self.config, "query_pre_attn_scalar")
+        query_norm, key_norm = [self._norm(f"{prefix}self_attn.{name}", size) for name in self.family.head_norms] or (
+            None,
+            None,
+        )
+        return Attention(
+            index,
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            size,
+            config.sliding_window if self.layout.kinds[layer] == "sliding_attention" else None,
+            query_norm,
+            key_norm,
+            self.angles[layer],
+            scalar**-0.5 if scalar else setting(config, "attention_multiplier"),
+            is_gated=self.family.gates_attention,
+        )
+
+    def _recurrence(self, prefix: str, index: int) -> Recurrence:
+        assert self.family.recurrent
+        module, rule = self.family.recurrent
+        return read_recurrence(
+            self.config, rule, index, lambda name, shape: self.weights.floats(f"{prefix}{module}.{name}", shape)
+        )
+
+    def _norm(self, name: str, width: int) -> Norm:
+        return Norm(self.weights.floats(f"{name}.weight", (width,)).float() + self.family.norm_offset, self.eps)
+
+    def _stream_norm(self, name: str) -> Norm:
+        return replace(self._norm(name, self.width), eps=self.eps / self.multiplier**2)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cgen.core.batch import Batch
 from cgen.core.sample import Draw, Outcome
+from cgen.core.states import StatePool
 from cgen.model.fused.decoder import Decoder
 from cgen.model.fused.runner import FusedRunner
 from cgen.model.replay import Replays, padded_sizes
@@ -25,8 +26,16 @@ class PaddedRunner(FusedRunner):
 
     _kernels: GpuBackend
 
-    def __init__(self, decoder: Decoder, kernels: GpuBackend, cache: Tensor, max_batch: int, max_context: int) -> None:
-        super().__init__(decoder, kernels, cache)
+    def __init__(
+        self,
+        decoder: Decoder,
+        kernels: GpuBackend,
+        cache: Tensor,
+        max_batch: int,
+        max_context: int,
+        states: StatePool | None = None,
+    ) -> None:
+        super().__init__(decoder, kernels, cache, states)
         self.chunk = 2048
         self.row_cost = 0.01  # an estimate: up to 16 rows share one tile of each matmul
         most = CHOICE_COUNTS[-1]

@@ -5,7 +5,9 @@ import torch
 from torch import Tensor
 
 from cgen.core.batch import Batch
+from cgen.core.cached_text import CachedText
 from cgen.core.sample import Draw, Outcome
+from cgen.core.states import StatePool
 from cgen.model.fused.decoder import Decoder
 from cgen.model.runner import Runner, copy_block, stack_masks, use_threads
 from cgen_kernels.backend import Backend, stack
@@ -13,7 +15,9 @@ from cgen_kernels.types import Rows
 
 
 class FusedRunner(Runner):
-    def __init__(self, decoder: Decoder, kernels: Backend, cache: Tensor) -> None:
+    def __init__(self, decoder: Decoder, kernels: Backend, cache: Tensor, states: StatePool | None = None) -> None:
+        self.states, self.rope_switch = states, decoder.rotation.switch
+        self._long_keys: set[int] = set()
         self.vocabulary_size, self.num_blocks = decoder.head.num_outputs, len(cache)
         self._decoder, self._kernels, self._cache = decoder, kernels, cache
         self._whole = stack(kernels, decoder.sublayers)
@@ -43,15 +47,27 @@ class FusedRunner(Runner):
     def use_threads(self, count: int) -> None:
         use_threads(self._kernels, count)
 
+    def begin(self, key: int, text: CachedText) -> None:
+        if text.is_long:
+            self._long_keys.add(key)
+
+    def end(self, key: int) -> None:
+        self._long_keys.discard(key)
+
     def _arrays(self, batch: Batch) -> list[np.ndarray]:
-        angles = batch.positions[:, None].astype(np.float32) * self._decoder.frequencies
-        cos, sin = (wave(angles) * np.float32(self._decoder.rope_factor) for wave in (np.cos, np.sin))
-        return [*batch.arrays, cos, sin]
+        is_long: np.ndarray | int = 0
+        if self._long_keys:
+            is_long = np.repeat([int(key in self._long_keys) for key in batch.keys], np.diff(batch.query_starts))
+        waves = self._decoder.rotation.waves(batch.positions, is_long)
+        return [*batch.arrays, *waves, *(self.states.arrays(batch) if self.states else ())]
 
     def _read(self, tensors: list[Tensor], max_query_length: int, wants_all: bool = False) -> Tensor:
-        tokens, logit_rows, positions, query_starts, block_tables, cos, sin = tensors
-        rows = Rows(positions, query_starts, block_tables, cos, sin, max_query_length)
+        tokens, logit_rows, positions, query_starts, block_tables, cos, sin, *places = tensors
+        seats = self.states.seats(*places) if self.states else None
+        rows = Rows(positions, query_starts, block_tables, cos, sin, max_query_length, seats)
         x = self._kernels.embed(tokens, self._decoder.embedding)
+        if self._decoder.embedding_factor != 1:
+            x *= self._decoder.embedding_factor
         if wants_all:
             return self._whole(x, rows, self._cache)
         x = self._body(x, rows, self._cache)

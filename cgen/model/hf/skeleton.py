@@ -91,6 +91,8 @@ def _refusal(checkpoint: Checkpoint) -> str | None:
     sees_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if is_encoder or sees_ahead or getattr(config, "is_causal", None) is False:
         return "attends in both directions; cgen runs causal language models only"
+    if config.model_type == "rwkv":
+        return "changes its weights as it runs, which cgen's packed weights cannot follow"
     if config.model_type == "minimax_m2" and "partial_rotary_factor" not in config.rope_parameters:
         width = getattr(config, "rotary_dim", None)  # later versions turn this into the factor
         if width not in (None, config.head_dim):

@@ -119,7 +119,7 @@ class Sources:
         return beside if top != self.base and top in self._model._modules else None
 
     def _place(self, name: str) -> None:
-        if (text_name := self._text_name(name)) is None:
+        if (text_name := self._text_name(name)) is None or self._checkpoint.predicts_further(name):
             self.skipped.append(name)
             return
         key, pattern = rename_source_key(text_name, self._renamings, self._converters, self.base, self._state)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cgen.core.batch import Batch
+from cgen.core.states import StatePool
 from cgen.model.packed.attention import PagedCache
 from cgen.model.packed.runner import PackedRunner
 from cgen.model.replay import Replays, padded_sizes
@@ -17,12 +18,19 @@ MAX_ROWS = 64  # a graph computes logits for all of its rows
 
 class ReplayedRunner(PackedRunner):
     def __init__(
-        self, model: Any, kernels: Backend, device: torch.device, cache: PagedCache, max_batch: int, max_context: int
+        self,
+        model: Any,
+        kernels: Backend,
+        device: torch.device,
+        cache: PagedCache,
+        states: StatePool | None,
+        max_batch: int,
+        max_context: int,
     ) -> None:
-        super().__init__(model, kernels, device, cache)
+        super().__init__(model, kernels, device, cache, states)
         sizes = [size for size in padded_sizes(max_batch, max_context, cache.num_blocks) if size.num_rows <= MAX_ROWS]
         self._logits = torch.empty(MAX_ROWS, self.vocabulary_size, dtype=torch.float32, device=device)
-        self._replays = Replays(self._step, lambda batch: batch.arrays, sizes, device, may_wait=True)
+        self._replays = Replays(self._step, self._arrays, sizes, device, may_wait=True)
 
     def logits(self, batch: Batch, masks: np.ndarray | None) -> Tensor:
         replayed = self._replays.run(batch)

@@ -7,16 +7,21 @@ import torch
 from torch import Tensor
 
 from cgen.core.batch import Batch
+from cgen.core.states import StatePool
 from cgen.model.hf.runner import GeneralRunner
-from cgen.model.packed.attention import PagedCache
+from cgen.model.packed.attention import PagedCache, Pass
 from cgen.model.runner import copy_block
 from cgen_kernels.backend import Backend
+from cgen_kernels.types import Rows
 
 
 class PackedRunner(GeneralRunner):
-    def __init__(self, model: Any, kernels: Backend, device: torch.device, cache: PagedCache) -> None:
-        """The model's attention implementation must be `attention.PAGED`."""
+    def __init__(
+        self, model: Any, kernels: Backend, device: torch.device, cache: PagedCache, states: StatePool | None
+    ) -> None:
+        """The model must be adapted, and its attention implementation `attention.PAGED`."""
         super().__init__(model, kernels, device)
+        self.states = states
         self.num_blocks, self._cache, self._head = cache.num_blocks, cache, model.get_output_embeddings()
 
     @property
@@ -24,11 +29,17 @@ class PackedRunner(GeneralRunner):
         return [(tensor, head_dim) for (_, head_dim), tensor in self._cache.tensors.items()]
 
     def logits(self, batch: Batch, masks: np.ndarray | None) -> Tensor:
-        tensors = [torch.from_numpy(array).to(self._device) for array in batch.arrays]
+        tensors = [torch.from_numpy(array).to(self._device) for array in self._arrays(batch)]
         return self._forward(tensors, batch.size.max_query_length, masks)
 
+    def _arrays(self, batch: Batch) -> list[np.ndarray]:
+        return [*batch.arrays, *(self.states.arrays(batch) if self.states else ())]
+
     def _forward(self, tensors: list[Tensor], max_query_length: int, masks: np.ndarray | None) -> Tensor:
-        tokens, logit_rows, positions, query_starts, block_tables = tensors
+        tokens, logit_rows, positions, query_starts, block_tables, *places = tensors
+        unused = torch.empty(len(tokens), 1, dtype=torch.float32, device=self._device)  # the model rotates by itself
+        seats = self.states.seats(*places) if self.states else None
+        rows = Rows(positions, query_starts, block_tables, unused, unused, max_query_length, seats)
         words = None if masks is None else torch.from_numpy(masks).to(self._device)
         with self._head.narrowed(logit_rows, words):
             return self._model(
@@ -36,7 +47,7 @@ class PackedRunner(GeneralRunner):
                 position_ids=positions.long()[None],
                 use_cache=False,
                 return_dict=True,
-                paged=self._cache.begin(positions, query_starts, block_tables, max_query_length),
+                paged=Pass(self._kernels, iter(self._cache.layers), rows),
             ).logits[0]
 
     def copy_block(self, source: int, target: int) -> None:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
-from cgen.model.packed.attention import Layer
 from cgen.model.stock.runner import cache_keyword
+from cgen_kernels.types import Attention
 
 RECORDING = "cgen_recording"
 NUM_ROWS = 8
 TOLERANCE = 1e-3  # relative; far above the rounding of fp32
-HARMLESS = ("scaling", "sliding_window", "is_causal", "position_ids", "cache_position", "use_cache", "return_dict")
+FOLLOWED = ("scaling", "sliding_window", "softcap", "s_aux")
+HARMLESS = ("is_causal", "position_ids", "cache_position", "use_cache", "return_dict")
 
 
 class UnfitError(Exception):
@@ -58,7 +59,7 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
     )
 
 
-def check_attention(model: Any, tokens: Tensor, max_context: int) -> list[Layer]:
+def check_attention(model: Any, tokens: Tensor, max_context: int) -> list[Attention]:
     """The model's calls of attention, if the kernels can make them exactly.
 
     Its attention implementation must be `RECORDING`. `tokens` is int64 [1, NUM_ROWS or more].
@@ -79,7 +80,8 @@ def check_attention(model: Any, tokens: Tensor, max_context: int) -> list[Layer]
 
     if not (calls := run(positions)):
         raise UnfitError("it does not use transformers' attention interface")
-    layers = [_layer(call, max_context) for call in calls]
+    chunk = getattr(model.config, "attention_chunk_size", None)
+    layers = [_layer(call, max_context, chunk) for call in calls]
     if is_changed(run(positions.where(positions < NUM_ROWS - 1, max_context - 1)), slice(-1)):
         raise UnfitError("its rotation depends on the length of the sequence")
     cache = _LongCache(max(0, max_context - NUM_ROWS))
@@ -88,27 +90,43 @@ def check_attention(model: Any, tokens: Tensor, max_context: int) -> list[Layer]
     return layers
 
 
-def _layer(call: Call, max_context: int) -> Layer:
+def _layer(call: Call, max_context: int, chunk: int | None) -> Attention:
+    """Its `head_dim` is the wider of keys and values, and even; zeros pad the rest."""
     for name, value in call.options.items():
-        if name not in HARMLESS and (isinstance(value, Tensor) or value):
+        if name not in (*FOLLOWED, *HARMLESS) and (isinstance(value, Tensor) or value):
             raise UnfitError(f"its attention takes {name}")
-    window = _window(call.mask, max_context, call.query.device)
-    if (stated := call.options.get("sliding_window")) and min(stated, max_context) != (window or max_context):
+    window, is_chunked = _window(call.mask, max_context, chunk, call.query.device)
+    scale, stated_window, cap, sinks = map(call.options.get, FOLLOWED)
+    if stated_window and min(stated_window, max_context) != (window or max_context):
         raise UnfitError("its sliding window is not that of its mask")
     size = max(call.key.shape[-1], call.value.shape[-1])
-    return Layer(call.query.shape[1], call.key.shape[1], size + size % 2, window)
+    return Attention(
+        0,
+        call.query.shape[1],
+        call.key.shape[1],
+        size + size % 2,
+        window,
+        angles=range(0),
+        scale=float(scale or call.query.shape[-1] ** -0.5),
+        cap=cap,
+        sinks=None if sinks is None else sinks.detach().flatten().float(),
+        is_chunked=is_chunked,
+    )
 
 
-def _window(mask: Any, max_context: int, device: torch.device) -> int | None:
+def _window(mask: Any, max_context: int, chunk: int | None, device: torch.device) -> tuple[int | None, bool]:
+    """Its length, and whether it is a chunk."""
     if not isinstance(mask, Mask):
         raise UnfitError("it builds its own attention mask")
     keys = torch.arange(max_context, device=device)
     queries = keys[[0, max_context // 2, max(0, max_context - 2), max_context - 1], None]
     is_visible = mask.is_visible(keys[0], keys[0], queries, keys)
     window = int(is_visible[-1].sum())
-    if not is_visible.equal((keys <= queries) & (keys > queries - window)):
-        raise UnfitError("its attention mask is neither causal nor a sliding window")
-    return window if window < max_context else None
+    if is_visible.equal((keys <= queries) & (keys > queries - window)):
+        return window if window < max_context else None, False
+    if chunk and is_visible.equal((keys <= queries) & (keys >= queries - queries % chunk)):
+        return chunk, True
+    raise UnfitError("its attention mask is not causal, a sliding window or in chunks")
 
 
 def _record(

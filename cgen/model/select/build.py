@@ -11,20 +11,19 @@ from cgen.model.budget import Budget
 from cgen.model.hf import internals
 from cgen.model.hf.assemble import assemble
 from cgen.model.hf.linear import Linear
-from cgen.model.hf.runner import CHUNKS, GeneralRunner, blaming
+from cgen.model.hf.runner import GeneralRunner, blaming
 from cgen.model.memory import token_bytes
-from cgen.model.packed.attention import Layer, PagedCache
+from cgen.model.packed.adapt import adapt, recurrences
+from cgen.model.packed.attention import PagedCache
 from cgen.model.packed.runner import PackedRunner
 from cgen.model.runner import Route, require_self_check
 from cgen.model.select.attention_check import UnfitError
 from cgen.model.select.trial import probing
-from cgen.model.stock.runner import Habits, State, StockRunner
-from cgen.model.stock.snapshots import Footprint, Snapshots
+from cgen.model.stock.runner import Footprint, Habits, State, StockRunner
 from cgen_kernels.backend import GpuBackend, is_gpu
 from cgen_kernels.types import Attention
 
 log = logging.getLogger(__name__)
-NUM_SNAPSHOTS = 2  # of the longest that the prefix cache keeps: its tools, and its latest turn
 
 
 class Verdict(NamedTuple):
@@ -32,7 +31,7 @@ class Verdict(NamedTuple):
 
     route: Route
     attention: str  # the implementation to use
-    layers: list[Layer]  # on the packed path
+    layers: list[Attention]  # on the packed path
     stock: tuple[Habits, Footprint] | None
 
 
@@ -46,6 +45,8 @@ def general_runner(weights: Weights, budget: Budget, route: Route) -> GeneralRun
     )
     if internals.attention_in_use(model) != attention:
         model.set_attn_implementation(attention)
+    if not stock:
+        adapt(model)
     if is_gpu(weights.kernels):
         _check_kernels(model, weights.kernels, layers, budget.cache_dtype)
     runner = _stock(model, weights, budget, *stock) if stock else _packed(model, weights, budget, layers)
@@ -68,35 +69,32 @@ def _try(model: Any, weights: Weights, route: Route, max_context: int) -> Verdic
     return Verdict(route, internals.attention_in_use(model), layers, stock)
 
 
-def _packed(model: Any, weights: Weights, budget: Budget, layers: list[Layer]) -> PackedRunner:
+def _packed(model: Any, weights: Weights, budget: Budget, layers: list[Attention]) -> PackedRunner:
     shapes = [(layer.num_kv_heads, layer.head_dim) for layer in layers]
-    num_blocks = budget.count_blocks(token_bytes(shapes, budget.cache_dtype))
+    states = budget.new_states(recurrences(model))
+    num_blocks = budget.count_blocks(token_bytes(shapes, budget.cache_dtype), states.num_bytes if states else 0)
     cache = PagedCache(layers, weights.kernels, num_blocks, budget.cache_dtype, weights.device)
     if not is_gpu(weights.kernels):
-        return PackedRunner(model, weights.kernels, weights.device, cache)
+        return PackedRunner(model, weights.kernels, weights.device, cache, states)
     from cgen.model.packed.graphs import ReplayedRunner  # it imports triton, which only Linux has
 
-    return ReplayedRunner(model, weights.kernels, weights.device, cache, budget.limits.max_batch, budget.max_context)
+    return ReplayedRunner(
+        model, weights.kernels, weights.device, cache, states, budget.limits.max_batch, budget.max_context
+    )
 
 
 def _stock(model: Any, weights: Weights, budget: Budget, habits: Habits, footprint: Footprint) -> StockRunner:
     if habits.feed == "all":
         log.warning("%s has no cache that gives right results, so each token rereads all.", weights.checkpoint.name)
     max_batch = max(1, min(budget.limits.max_batch, budget.cache_bytes // 2 // max(1, footprint.fixed)))
-    num_kept = budget.limits.prefix_cache_tokens if habits.feed == "several" else 0
-    kept_bytes = min(budget.cache_bytes // 4, NUM_SNAPSHOTS * footprint.of(num_kept))
-    if not num_kept or kept_bytes < footprint.of(CHUNKS[weights.device.type]):
-        kept_bytes = 0
-    num_blocks = budget.count_blocks(footprint.per_token, max_batch * footprint.fixed + kept_bytes)
-    snapshots = Snapshots(footprint, kept_bytes)
-    runner = StockRunner(model, weights.kernels, weights.device, habits, num_blocks, max_batch, snapshots)
+    num_blocks = budget.count_blocks(footprint.per_token, max_batch * footprint.fixed)
+    runner = StockRunner(model, weights.kernels, weights.device, habits, num_blocks, max_batch)
     with torch.no_grad():
         runner.advance(State(), [0, 0], 2)
     return runner
 
 
-def _check_kernels(model: Any, kernels: GpuBackend, layers: list[Layer], cache_dtype: torch.dtype) -> None:
-    """On the model's first linear layers and its head, and on each kind of attention that it has."""
+def _check_kernels(model: Any, kernels: GpuBackend, layers: list[Attention], cache_dtype: torch.dtype) -> None:
+    """On the model's first linear layers and its head, and on each kind of attention or recurrence that it has."""
     if matrices := [module.matrix for module in model.modules() if isinstance(module, Linear)]:
-        attentions = [Attention(0, *layer) for layer in set(layers)]
-        require_self_check(kernels, matrices[:-1][:2], attentions, matrices[-1], cache_dtype)
+        require_self_check(kernels, matrices[:-1][:2], [*layers, *recurrences(model)], matrices[-1], cache_dtype)

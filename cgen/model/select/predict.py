@@ -3,16 +3,19 @@
 from typing import Any
 
 from cgen.checkpoint import Checkpoint
+from cgen.checkpoint.fp8 import stored_scheme
 from cgen.checkpoint.weights import Weights
-from cgen.model.fused import decoder
+from cgen.errors import ModelError
+from cgen.model.fused import decoder, families
+from cgen.model.hf.recurrence import STATE_LAYERS, recurrence_misfit, rule_of
 from cgen.model.runner import FUSED, Path, Route
 
-PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
 def foresee(checkpoint: Checkpoint, max_context: int, fastest: Path = "fused", weights: Weights | None = None) -> Route:
     """The first path from `fastest` on that nothing rules out. Without `weights`, only the config is read."""
-    misfit = decoder.misfit(checkpoint) if fastest == "fused" else "no faster path was asked for"
+    misfit = families.misfit(checkpoint) if fastest == "fused" else "no faster path was asked for"
     if weights and not misfit:
         misfit = decoder.stored_misfit(weights)
     if not misfit:
@@ -23,19 +26,37 @@ def foresee(checkpoint: Checkpoint, max_context: int, fastest: Path = "fused", w
     return Route("stock", reason) if reason else Route("packed", misfit)
 
 
+def require_readable(checkpoint: Checkpoint) -> None:
+    """Before any weights are fetched, refuse tensors of the wrong name, shape or type, by their files' headers."""
+    if not (preview := checkpoint.preview()):
+        return
+    from cgen.model.hf.skeleton import Role, roles, skeleton
+    from cgen.model.hf.tensor_map import Sources
+
+    sources = Sources(preview, model := skeleton(preview))
+    tables = {sources.names.get(f"{name}.weight") for name, role in roles(model).items() if role is Role.TABLE}
+    is_fp8 = bool(stored_scheme(preview))
+    for name in sorted(preview.tensors.keys() - set(sources.skipped)):
+        stored = preview.tensors[name]
+        is_known = stored.is_float or (stored.is_fp8 and is_fp8 and name not in tables)
+        if name.endswith(".weight") and not is_known:
+            raise ModelError(f"{checkpoint.name}: {name} is {stored.dtype}, which config.json does not imply")
+
+
 def _needs_stock(model: Any, max_context: int) -> str | None:
     """Why the model cannot be packed, if that shows without running it."""
     from cgen.model.hf import internals
 
     config = model.config.get_text_config()
-    if others := sorted(set(getattr(config, "layer_types", None) or ()) - PLAIN_LAYERS):
+    rules = {rule for module in model.modules() if (rule := rule_of(module))}
+    if others := sorted(
+        set(getattr(config, "layer_types", None) or ()) - PLAIN_LAYERS - set(STATE_LAYERS if rules else ())
+    ):
         return f"it has layers of the type {others[0]}"
+    if misfit := next(filter(None, (recurrence_misfit(config, rule) for rule in rules)), None):
+        return misfit
     if not internals.can_change_attention(model):
         return "it does not use transformers' attention interface"
-    if has_softcap(config):
-        return "it caps its attention scores"
-    if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
-        return "its attention has sinks"
     if (switch := rope_switch(config)) and switch < max_context:
         return f"its rotation changes after {switch:,} tokens, and max_context is more than that"
     return None

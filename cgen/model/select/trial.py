@@ -17,18 +17,19 @@ import torch
 from torch import Tensor
 
 from cgen.core.batch import Batch
+from cgen.core.states import StatePool
 from cgen.model.hf import internals
 from cgen.model.hf.experts import Experts
 from cgen.model.hf.linear import Linear
 from cgen.model.hf.runner import blaming
-from cgen.model.packed.attention import PAGED, Layer, PagedCache
+from cgen.model.packed.adapt import adapt, recurrences
+from cgen.model.packed.attention import PAGED, PagedCache
 from cgen.model.packed.runner import PackedRunner
 from cgen.model.select.attention_check import RECORDING, UnfitError, agree, check_attention
 from cgen.model.select.predict import has_softcap, rope_switch
-from cgen.model.stock.runner import Feed, Habits, State, StockRunner
-from cgen.model.stock.snapshots import Footprint, Snapshots
+from cgen.model.stock.runner import Feed, Footprint, Habits, State, StockRunner
 from cgen_kernels import reference
-from cgen_kernels.types import Matrix, num_mask_words
+from cgen_kernels.types import Attention, Matrix, num_mask_words
 
 CUTS = (0, 6, 11, 12, 14)  # a prompt, several tokens on a filled cache, one, and several again
 RANK = 32  # of a stand-in
@@ -91,9 +92,10 @@ class Probe:
         if not agree(*self._expected[:, : CUTS[1]]):
             raise UnfitError("it is not causal: later tokens change the logits of earlier ones")
 
-    def pack(self, max_context: int) -> list[Layer]:
-        """Leave the model ready for the packed path, and give its layers of attention."""
-        with self._trying(RECORDING):
+    def pack(self, max_context: int) -> list[Attention]:
+        """Leave the model with the packed path's attention, and give the settings of each call of that."""
+        with self._trying(RECORDING), contextlib.ExitStack() as undoing:
+            undoing.callback(adapt(self._model))
             layers = check_attention(self._model, self._row(0), max_context)
             self._model.set_attn_implementation(PAGED)
             self._compare_packed(layers)
@@ -112,9 +114,10 @@ class Probe:
         with blaming("its forward pass fails", UnfitError):
             return self._compare_stock("all")
 
-    def _compare_packed(self, layers: list[Layer]) -> None:
+    def _compare_packed(self, layers: list[Attention]) -> None:
         cache = PagedCache(layers, reference, 2, torch.float32, self._device)
-        runner = PackedRunner(self._model, reference, self._device, cache)
+        states = StatePool(recurrent, 2, 0) if (recurrent := recurrences(self._model)) else None
+        runner = PackedRunner(self._model, reference, self._device, cache, states)
         mask = np.full(num_mask_words(runner.vocabulary_size), 0x55555555, np.int32)
         for start, end in itertools.pairwise(CUTS):
             count = end - start
@@ -130,7 +133,7 @@ class Probe:
 
     def _compare_stock(self, feed: Feed) -> tuple[Habits, Footprint]:
         habits = Habits(feed, rope_switch(self._config))
-        runner = StockRunner(self._model, reference, self._device, habits, 0, 0, Snapshots(Footprint(0, 1), 0))
+        runner = StockRunner(self._model, reference, self._device, habits, 0, 0)
         states, sizes = (State(), State()), []
         for end in CUTS[1:]:
             for index, state in enumerate(states):  # in turns, since some models keep state in their modules

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from cgen.core.batch import Batch
 from cgen.core.cached_text import CachedText
 from cgen.model.hf import internals
 from cgen.model.hf.runner import GeneralRunner
-from cgen.model.stock.snapshots import Snapshots
 from cgen_kernels.backend import Backend
 
 MAX_FIRST_PASS = 2048  # tokens of a prompt that are read at once, where later ones must go singly
@@ -30,13 +29,19 @@ class Habits:
     rope_switch: int | None  # a longer sequence than this has another rotation, from its first token on
 
 
+class Footprint(NamedTuple):
+    """The bytes of one sequence's cache."""
+
+    fixed: int
+    per_token: int
+
+
 @dataclass
 class State:
     """One sequence's cache. It can only grow or start again."""
 
     cache: Any = None
     num_tokens: int = 0
-    text: CachedText | None = None  # what it began with, if others may reuse that
     tokens: list[int] = field(default_factory=list)  # all that it has been given, read or not
 
 
@@ -51,28 +56,17 @@ class StockRunner(GeneralRunner):
     can_rewind = shares_blocks = False
 
     def __init__(
-        self,
-        model: Any,
-        kernels: Backend,
-        device: torch.device,
-        habits: Habits,
-        num_blocks: int,
-        max_batch: int,
-        snapshots: Snapshots,
+        self, model: Any, kernels: Backend, device: torch.device, habits: Habits, num_blocks: int, max_batch: int
     ) -> None:
         super().__init__(model, kernels, device)
         self.habits, self.num_blocks, self.max_batch = habits, num_blocks, max_batch
-        self._snapshots = snapshots
         self._states: dict[int, State] = {}
         self._cache_keyword = cache_keyword(model)
         self._keywords = set(inspect.signature(model.forward).parameters)
 
-    def begin(self, key: int, text: CachedText) -> int:
-        state = self._states[key] = State(text=text, tokens=text.tokens.tolist())
-        snapshot, switch = self._snapshots.longest(text), self.habits.rope_switch
-        if snapshot and not (switch and snapshot.num_tokens <= switch < len(text.tokens)):
-            state.cache, state.num_tokens = self._snapshots.restore(snapshot), snapshot.num_tokens
-        return state.num_tokens
+    def begin(self, key: int, text: CachedText) -> None:
+        if key not in self._states:
+            self._states[key] = State(tokens=text.tokens.tolist())
 
     def end(self, key: int) -> None:
         self._states.pop(key, None)
@@ -108,8 +102,6 @@ class StockRunner(GeneralRunner):
         while (start := state.num_tokens) < end and (start or end >= num_first):
             stop = min(end, start - start % step + step) if start else num_first
             logits = self._extend(state, tokens[start:stop])
-            if state.text and stop % chunk == 0:
-                self._snapshots.offer(state.cache, state.text, stop, chunk)
         return logits
 
     def _extend(self, state: State, tokens: list[int]) -> Tensor:

@@ -2,7 +2,9 @@
 
 from cgen_kernels.cpu.attention import attend, clear_tail, new_cache
 from cgen_kernels.cpu.matmul import head, linear
+from cgen_kernels.cpu.norm import add_normed
 from cgen_kernels.cpu.pack import embed, pack
+from cgen_kernels.cpu.recurrence import recur
 from cgen_kernels.cpu.stack import fuse
 from cgen_kernels.cpu.target import INSTRUCTIONS, IS_SUPPORTED
 from cgen_kernels.cpu.team import use_threads
@@ -15,6 +17,7 @@ __all__ = [
     "IS_GPU",
     "IS_SUPPORTED",
     "NAME",
+    "add_normed",
     "attend",
     "clear_tail",
     "embed",
@@ -23,5 +26,6 @@ __all__ = [
     "linear",
     "new_cache",
     "pack",
+    "recur",
     "use_threads",
 ]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cgen_kernels.cpu.memory import address, allocate, array_at
+from cgen_kernels.cpu.memory import address, allocate, array_at, record
 from cgen_kernels.cpu.operands import operand_type
 from cgen_kernels.cpu.rope import read_head, rotate, write_head
 from cgen_kernels.cpu.target import kernel, routine
@@ -26,8 +26,10 @@ NO_WINDOW = 1 << 40
 # Blocks whose distance is a multiple of 64 KiB would compete for the same cache sets.
 BLOCK_PADDING = 2048
 ATTENTION_PHASES = 2
-_FIELDS = ("layer", "num_heads", "num_kv_heads", "head_dim", "window", "query_gains", "key_gains")
-ATTENTION = np.dtype([*((name, np.int64) for name in _FIELDS), ("query_eps", np.float64), ("key_eps", np.float64)])
+_SIZES = ("layer", "num_heads", "num_kv_heads", "head_dim", "num_inputs", "window", "first_angle", "num_angles")
+ATTENTION = record(
+    (*_SIZES, "is_chunked", "is_gated", "sinks", "query_gains", "key_gains"), ("query_eps", "key_eps", "scale", "cap")
+)
 
 
 def new_cache(
@@ -64,9 +66,17 @@ def describe_attention(attention: Attention) -> tuple[Any, ...]:
         attention.num_heads,
         attention.num_kv_heads,
         attention.head_dim,
+        attention.num_inputs,
         attention.window or NO_WINDOW,
+        attention.used_angles.start,
+        len(attention.used_angles),
+        attention.is_chunked,
+        attention.is_gated,
+        address(attention.sinks),
         *(address(norm.weight if norm else None) for norm in norms),
         *(norm.eps if norm else 0.0 for norm in norms),
+        attention.score_scale,
+        attention.cap or 0.0,
     )
 
 
@@ -128,7 +138,7 @@ def run_attention(
     for sequence in range(len(tables)):
         num_parts = max(num_parts, -((query_starts[sequence] - query_starts[sequence + 1]) * num_shared // TASK_ROWS))
     num_tasks = job.num_kv_heads * len(tables) * num_parts
-    gains = array_at(job.query_gains, head_dim, qkv)
+    gains, sinks = array_at(job.query_gains, head_dim, qkv), array_at(job.sinks, job.num_heads, qkv)
     queries = np.empty(TASK_ROWS * width, operand.dtype)
     places = np.empty(TASK_ROWS, np.int64)
     totals = np.empty(TASK_ROWS * (width + LANES), np.float32)  # each row's weighted values, then its weights' sum
@@ -148,38 +158,44 @@ def run_attention(
                 first_row + (offset + query) // num_shared,
                 kv_head * num_shared + (offset + query) % num_shared,
             )
-            read_head(job, qkv, row, head, vector)
-            rotate(vector, gains, job.query_eps, cos, sin, row)
+            read_head(job, qkv, row, head * (1 + job.is_gated), vector)
+            rotate(job, vector, gains, job.query_eps, cos, sin, row)
             for at in range(0, width, LANES):
                 store(queries, (at // CHUNK * TASK_ROWS + query) * CHUNK + at % CHUNK, load(vector, at))
             for at in range(0, width + LANES, LANES):
                 store(totals, query * (width + LANES) + at, 0)
             places[query], peaks[query] = positions[row], -1e30
         start = (job.layer * job.num_kv_heads + kv_head) * 2 * BLOCK_SIZE * width
-        _sweep(
-            queries, places, count, head_dim, job.window, tables[sequence], cache, start, scores, probabilities,
-            peaks, totals,
-        )  # fmt: skip
+        _sweep(job, queries, places, count, tables[sequence], cache, start, scores, probabilities, peaks, totals)
         for query in range(count):
             row, head = (
                 first_row + (offset + query) // num_shared,
                 kv_head * num_shared + (offset + query) % num_shared,
             )
             weight = lane_sum(load(totals, query * (width + LANES) + width))
+            if len(sinks):
+                weight += np.float32(np.exp(sinks[head] - peaks[query] * job.scale))
+            if job.is_gated:
+                read_head(job, qkv, row, 2 * head + 1, vector)
             for at in range(0, width, LANES):
-                store(scores, at, load(totals, query * (width + LANES) + at) / weight)
+                value = load(totals, query * (width + LANES) + at) / weight
+                store(scores, at, value / (1 + exp(0 - load(vector, at))) if job.is_gated else value)
             for i in range(head_dim):
                 out[np.uint64((row * job.num_heads + head) * head_dim + i)] = scores[i]
         task = claim(progress, member, num_tasks)
 
 
 @routine
+def _first_seen(job: Any, place: int) -> int:
+    return place - place % job.window if job.is_chunked else max(0, place - job.window + 1)
+
+
+@routine
 def _sweep(
+    job: Any,
     queries: np.ndarray,
     places: np.ndarray,
     count: int,
-    head_dim: int,
-    window: int,
     table: np.ndarray,
     cache: np.ndarray,
     head_start: int,
@@ -189,10 +205,10 @@ def _sweep(
     totals: np.ndarray,
 ) -> None:
     """Take a task's queries through every segment that they see."""
-    width = head_dim + -head_dim % PANEL
+    width = job.head_dim + -job.head_dim % PANEL
     values, stride, tile_size = BLOCK_SIZE * width, cache.shape[1], MAX_ROWS * BLOCK_SIZE
     last_block = places[count - 1] // BLOCK_SIZE
-    first_segment = max(0, places[0] - window + 1) // (BLOCK_SIZE * SEGMENT)
+    first_segment = _first_seen(job, places[0]) // (BLOCK_SIZE * SEGMENT)
     for first in range(first_segment * SEGMENT, last_block + 1, SEGMENT):
         for top in range(0, count, MAX_ROWS):
             height = min(MAX_ROWS, count - top)
@@ -206,8 +222,9 @@ def _sweep(
                     table[first + block] * stride + head_start, values, FULL_PACE, height, width // CHUNK, False,
                 )  # fmt: skip
             for row in range(height):
-                last = places[top + row] - first * BLOCK_SIZE
-                _weigh(scores, row, num_blocks, last - window + 1, last, head_dim, probabilities, peaks, totals, top)
+                place, passed = places[top + row], first * BLOCK_SIZE
+                low = _first_seen(job, place) - passed
+                _weigh(job, scores, row, num_blocks, low, place - passed, probabilities, peaks, totals, top)
             for block in range(num_blocks):
                 here, later = table[first + block] * stride, first + block + SEGMENT
                 ahead = table[later] * stride if later <= last_block else table[block] * stride + 2 * values
@@ -221,29 +238,33 @@ def _sweep(
 
 @routine
 def _weigh(
+    job: Any,
     scores: np.ndarray,
     row: int,
     num_blocks: int,
     first_seen: int,
     last_seen: int,
-    head_dim: int,
     probabilities: np.ndarray,
     peaks: np.ndarray,
     totals: np.ndarray,
     top: int,
 ) -> None:
     """Turn one row's scores for a segment into weights, and bring its totals to the new peak."""
-    width = head_dim + -head_dim % PANEL
+    width = job.head_dim + -job.head_dim % PANEL
     start, tile_size = row * BLOCK_SIZE, MAX_ROWS * BLOCK_SIZE
     highest = full(peaks[top + row])
     for block in range(num_blocks):
         at, low, high = start + block * tile_size, first_seen - block * BLOCK_SIZE, last_seen - block * BLOCK_SIZE + 1
+        if job.cap:
+            limit = job.cap / job.scale  # the scores are not scaled yet
+            for lane in range(at, at + BLOCK_SIZE, LANES):
+                store(scores, lane, limit - 2 * limit / (1 + exp(load(scores, lane) * (2 / limit))))
         if low > 0 or high < BLOCK_SIZE:
             seen = ((1 << min(max(high, 0), BLOCK_SIZE)) - 1) & -(1 << min(max(low, 0), BLOCK_SIZE))
             store(scores, at, keep_lanes(load(scores, at), seen))
             store(scores, at + LANES, keep_lanes(load(scores, at + LANES), seen >> LANES))
         highest = maximum(highest, maximum(load(scores, at), load(scores, at + LANES)))
-    peak, scale = lane_max(highest), np.float32(1) / np.sqrt(np.float32(head_dim))
+    peak, scale = lane_max(highest), np.float32(job.scale)
     own = (top + row) * (width + LANES)
     if peak > peaks[top + row]:
         decay = exp(full(peaks[top + row] - peak) * scale)

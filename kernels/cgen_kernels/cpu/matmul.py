@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cgen_kernels.cpu.memory import address, array_at
+from cgen_kernels.cpu.memory import address, array_at, record
 from cgen_kernels.cpu.operands import LINE, operand_type
 from cgen_kernels.cpu.pack import STRIP
 from cgen_kernels.cpu.quantize import quantize_row
@@ -21,7 +21,7 @@ from cgen_kernels.cpu.target import kernel, routine
 from cgen_kernels.cpu.team import claim, join, lap, launch, look_ahead
 from cgen_kernels.cpu.tile import CHUNK, FULL_PACE, MAX_ROWS, PANEL, is_staged, multiplied, multiply_panel, stage_panel
 from cgen_kernels.cpu.vector import LANES, exp, keep_lanes, load, prefetch, store
-from cgen_kernels.types import GROUP_SIZE, Matrix, Norm
+from cgen_kernels.types import GELU, GROUP_SIZE, Matrix, Norm
 
 PREFETCH_BYTES = 12288
 LINEAR_PHASES = 2
@@ -36,10 +36,10 @@ _SIZES = (
     "num_strips",
     "gated",
     "is_fp8",
+    "has_binary_scales",
+    "has_gelu",
 )
-LINEAR = np.dtype(
-    [*((name, np.int64) for name in _ADDRESSES + _SIZES), ("input_scale", np.float64), ("eps", np.float64)]
-)
+LINEAR = record(_ADDRESSES + _SIZES, ("input_scale", "max_input", "eps"))
 NO_MASKS = np.empty((0, 0), np.int32)
 _SCALES_AHEAD = PREFETCH_BYTES // GROUP_SIZE  # as far on as the weights that they belong to
 _STAGED_SPAN = 256  # a widened panel of these takes half of the first cache
@@ -76,8 +76,8 @@ def describe_linear(matrix: Matrix, norm: Norm | None, following: Matrix | None 
     span = min(together, _STAGED_SPAN) if is_staged(8 * matrix.data.itemsize) else together
     spans = together, span, -(-length // span)
     sizes = matrix.num_inputs, length, *spans, len(matrix.data), matrix.gated, matrix.is_fp8
-    numbers = matrix.input_scale or 0.0, norm.eps if norm else 0.0
-    return *map(address, tensors), 0 if ahead is None else ahead.nbytes, *sizes, *numbers
+    numbers = matrix.has_binary_scales, matrix.has_gelu, matrix.input_scale or 0.0, matrix.max_input
+    return *map(address, tensors), 0 if ahead is None else ahead.nbytes, *sizes, *numbers, norm.eps if norm else 0.0
 
 
 def _plan(matrix: Matrix) -> _Plan:
@@ -261,7 +261,8 @@ def _finish(
         for lane in range(0, width, LANES):
             value, target = load(sums, source + lane), (row * job.num_strips + strip) * width + lane
             if job.gated:
-                value = value / (1 + exp(0 - value)) * load(sums, source + PANEL + lane)
+                power = GELU[0] * (value + GELU[1] * value * value * value) if job.has_gelu else value
+                value = value / (1 + exp(0 - power)) * load(sums, source + PANEL + lane)
             if accumulate:
                 value = value + load(out, target)
             store(out, target, keep_lanes(value, kept >> lane))

@@ -35,6 +35,11 @@ def scratch(size: int, dtype: Any) -> np.ndarray:
     return room[-room.ctypes.data % 64 // room.itemsize :][:size]
 
 
+def record(integers: Sequence[str], floats: Sequence[str]) -> np.dtype:
+    """The type of a job: all that a kernel must know of one layer."""
+    return np.dtype([*((name, np.int64) for name in integers), *((name, np.float64) for name in floats)])
+
+
 def address(tensor: Tensor | None) -> int:
     """What `array_at` reads. Whoever stores it keeps the tensor alive."""
     assert tensor is None or tensor.is_contiguous()

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from cgen_kernels.cpu.memory import array_at
+from cgen_kernels.cpu.norm import inverse_rms
 from cgen_kernels.cpu.operands import MAX_INTEGER_WEIGHT, holds_integers, store_operands
 from cgen_kernels.cpu.target import routine
 from cgen_kernels.cpu.tile import CHUNK
@@ -12,15 +13,6 @@ from cgen_kernels.cpu.vector import LANES, absolute, binade, full, lane_max, lan
 from cgen_kernels.types import FP8_MAX, MIN_SCALE
 
 _EXACT_GAIN = 512  # makes the smallest FP8 number an integer
-
-
-@routine
-def inverse_rms(x: np.ndarray, start: int, length: int, width: int, eps: float) -> np.float32:
-    """The norm's factor for `width` numbers that zeros pad to `length`."""
-    squares = full(0)
-    for at in range(start, start + length, LANES):
-        squares = squares + load(x, at) * load(x, at)
-    return np.float32(1) / np.sqrt(lane_sum(squares) / np.float32(width) + np.float32(eps))
 
 
 @routine
@@ -39,7 +31,9 @@ def quantize_row(job: Any, x: np.ndarray, row: int, like: np.ndarray, chunks: np
             largest = full(0)
             for at in range(first, min(first + job.scaled_together, length), LANES):
                 largest = maximum(largest, absolute(_normed(x, start, at, factor, norm)))
-            scale = max(lane_max(largest) / np.float32(FP8_MAX), np.float32(MIN_SCALE))
+            scale = max(min(lane_max(largest), np.float32(job.max_input)) / np.float32(FP8_MAX), np.float32(MIN_SCALE))
+            if job.has_binary_scales and lane_max(binade(scale)) < scale:
+                scale = lane_max(binade(scale) * 2)
         gain = np.float32(1)
         if holds_integers(chunks):
             largest, total = full(0), full(0)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from cgen_kernels.cpu.memory import array_at
+from cgen_kernels.cpu.norm import inverse_rms
 from cgen_kernels.cpu.operands import LINE, group_size
-from cgen_kernels.cpu.quantize import inverse_rms
 from cgen_kernels.cpu.target import routine
 from cgen_kernels.cpu.tile import PANEL
 from cgen_kernels.cpu.vector import LANES, load, prefetch, scatter
@@ -19,24 +19,26 @@ from cgen_kernels.types import BLOCK_SIZE
 
 @routine
 def read_head(job: Any, qkv: np.ndarray, row: int, head: int, vector: np.ndarray) -> None:
-    """Copy one head of `qkv` into `vector`, which zeros pad."""
-    start = (row * (job.num_heads + 2 * job.num_kv_heads) + head) * job.head_dim
+    """Copy one head of `qkv` into `vector`, which zeros pad. Gates count as heads."""
+    start = row * job.num_inputs + head * job.head_dim
     for i in range(job.head_dim):
         vector[i] = qkv[np.uint64(start + i)]  # an unsigned index needs no wraparound check, so the loop vectorizes
 
 
 @routine
-def rotate(vector: np.ndarray, gains: np.ndarray, eps: float, cos: np.ndarray, sin: np.ndarray, row: int) -> None:
-    half = cos.shape[1]
+def rotate(
+    job: Any, vector: np.ndarray, gains: np.ndarray, eps: float, cos: np.ndarray, sin: np.ndarray, row: int
+) -> None:
     if len(gains):
-        factor = inverse_rms(vector, 0, len(vector), 2 * half, eps)
-        for i in range(2 * half):
+        factor = inverse_rms(vector, 0, len(vector), job.head_dim, eps)
+        for i in range(job.head_dim):
             vector[i] = vector[i] * factor * gains[i]
+    half, first = job.num_angles, job.first_angle
     for i in range(half):
-        j = np.uint64(half + i)
+        j, angle = np.uint64(half + i), np.uint64(first + i)
         low, high = vector[i], vector[j]
-        vector[i] = low * cos[row, i] - high * sin[row, i]
-        vector[j] = high * cos[row, i] + low * sin[row, i]
+        vector[i] = low * cos[row, angle] - high * sin[row, angle]
+        vector[j] = high * cos[row, angle] + low * sin[row, angle]
 
 
 @routine
@@ -56,7 +58,7 @@ def write_head(
 ) -> None:
     """Store every row's key and value for one KV head, whose data begins at `start` in each block."""
     gains = array_at(job.key_gains, job.head_dim, qkv)
-    group = group_size(operand)
+    group, key_head = group_size(operand), job.num_heads * (1 + job.is_gated) + kv_head
     for sequence in range(len(tables)):
         for row in range(query_starts[sequence], query_starts[sequence + 1]):
             block, slot = divmod(positions[row], BLOCK_SIZE)
@@ -64,12 +66,12 @@ def write_head(
             if row == query_starts[sequence]:  # the next head's block, which is written next and then read
                 for at in range(2 * len(vector) * BLOCK_SIZE, 4 * len(vector) * BLOCK_SIZE, LINE // cache.itemsize):
                     prefetch(cache, keys + at)
-            read_head(job, qkv, row, job.num_heads + kv_head, vector)
-            rotate(vector, gains, job.key_eps, cos, sin, row)
+            read_head(job, qkv, row, key_head, vector)
+            rotate(job, vector, gains, job.key_eps, cos, sin, row)
             for at in range(0, len(vector), LANES):
                 scatter(cache, keys + at * BLOCK_SIZE + slot * group, load(vector, at), group, BLOCK_SIZE * group)
             values = keys + len(vector) * BLOCK_SIZE + slot // group * PANEL * group + slot % group
-            read_head(job, qkv, row, job.num_heads + job.num_kv_heads + kv_head, vector)
+            read_head(job, qkv, row, key_head + job.num_kv_heads, vector)
             for at in range(0, len(vector), LANES):
                 scatter(
                     cache, values + at // PANEL * PANEL * BLOCK_SIZE + at % PANEL * group, load(vector, at), 1, group

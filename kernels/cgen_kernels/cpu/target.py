@@ -34,12 +34,13 @@ def _arm_has_bf16() -> bool:
     return "bfcvt" in machine.emit_assembly(llvm.parse_assembly(narrowing))
 
 
-HAS_AVX512 = "+avx512bw" in _FEATURES
 HAS_INTEGER_DOT = "+avx2" in _FEATURES
+HAS_AVX512 = HAS_INTEGER_DOT and "+avx512bw" in _FEATURES
 HAS_VNNI = ("+avx512vnni" if HAS_AVX512 else "+avxvnni") in _FEATURES
 HAS_BF16_DOT = _arm_has_bf16() if IS_ARM else {"+avx512bf16", "+avx512vbmi"} <= _FEATURES
 IS_SUPPORTED = IS_ARM or {"+f16c", "+fma"} <= _FEATURES
-INSTRUCTIONS = ("NEON" if IS_ARM else "AVX-512" if HAS_AVX512 else "AVX2") + " BF16" * HAS_BF16_DOT
+_VECTORS = "NEON" if IS_ARM else "AVX-512" if HAS_AVX512 else "AVX2" if HAS_INTEGER_DOT else "AVX"
+INSTRUCTIONS = _VECTORS + " BF16" * HAS_BF16_DOT
 
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "types.py"]
 _STAMP = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()

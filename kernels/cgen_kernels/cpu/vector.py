@@ -227,6 +227,7 @@ def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 maximum = operation(VECTOR, VECTOR, VECTOR)(_larger)
 binade = operation(VECTOR, VECTOR)(_binade)
+fma = operation(VECTOR, VECTOR, VECTOR, VECTOR)(fused_multiply_add)
 
 
 def _define(python_operator: Callable[..., Any], instruction: Callable[..., ir.Value]) -> None:

@@ -5,6 +5,8 @@ from cgen_kernels.cuda.card import refusal
 from cgen_kernels.cuda.check import self_check
 from cgen_kernels.cuda.matmul import head, linear, linear_each
 from cgen_kernels.cuda.pack import bank, embed, pack, unpack
+from cgen_kernels.cuda.quantize import add_normed
+from cgen_kernels.cuda.recurrence import recur
 from cgen_kernels.cuda.sample import sample
 from cgen_kernels.reference import fuse, new_cache, use_threads
 
@@ -14,6 +16,7 @@ __all__ = [
     "HAS_THREADS",
     "IS_GPU",
     "NAME",
+    "add_normed",
     "attend",
     "bank",
     "embed",
@@ -23,6 +26,7 @@ __all__ = [
     "linear_each",
     "new_cache",
     "pack",
+    "recur",
     "refusal",
     "sample",
     "self_check",

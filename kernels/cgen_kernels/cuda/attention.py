@@ -16,6 +16,7 @@ from cgen_kernels.cuda import card, overlap
 from cgen_kernels.cuda.rope import INDEX_ARGUMENTS, cache_offset, paging_arguments, rotate_and_store
 from cgen_kernels.types import BLOCK_SIZE, Attention, Rows
 
+LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_CHUNK = 64  # tokens
 NO_SCORE = tl.constexpr(-1e30)  # the peak of no keys; finite, so that the difference of two is not NaN
 MAX_SPLIT_ROWS = 32  # of one sequence; more rows keep the card busy without splitting
@@ -39,7 +40,16 @@ def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tens
 
     num_tiles = triton.cdiv(rows.max_query_length * num_heads // attention.num_kv_heads, tile_queries)
     paging = paging_arguments(attention, rows, cache)
-    shared = {"CHUNK": chunk, "WINDOW": attention.window or 0, **overlap.launch_options(qkv.device)}
+    shared = {
+        "sinks": attention.sinks,
+        "gated": qkv.contiguous() if attention.is_gated else None,
+        "CHUNK": chunk,
+        "WINDOW": attention.window or 0,
+        "IS_CHUNKED": attention.is_chunked,
+        "NUM_HEADS": num_heads,
+        "NUM_INPUTS": attention.num_inputs,
+        **overlap.launch_options(qkv.device),
+    }
     with torch.cuda.device_of(qkv):
         _attention_kernel[(num_tiles * num_splits, attention.num_kv_heads, num_sequences)](
             rotate_and_store(qkv, attention, rows, cache),
@@ -50,7 +60,8 @@ def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tens
             num_splits,
             **paging,
             **shared,
-            SCALE=math.log2(math.e) / math.sqrt(head_dim),
+            SCALE=LOG2_E.value * attention.score_scale,
+            CAP=LOG2_E.value * (attention.cap or 0.0),
             TILE_QUERIES=tile_queries,
             num_warps=num_warps,
             num_stages=num_stages,
@@ -86,8 +97,14 @@ def _choose_tile(head_dim: int, cache: Tensor) -> tuple[int, int, int, int]:
 
 
 @triton.jit
-def _first_visible(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    return tl.maximum(position - WINDOW + 1, 0) if WINDOW > 0 else position * 0
+def _first_visible(position: tl.tensor, WINDOW: tl.constexpr, IS_CHUNKED: tl.constexpr) -> tl.tensor:
+    if WINDOW == 0:
+        first = position * 0
+    elif IS_CHUNKED:
+        first = position - position % WINDOW
+    else:
+        first = tl.maximum(position - WINDOW + 1, 0)
+    return first
 
 
 @triton.jit
@@ -110,8 +127,26 @@ def _merge(
 
 
 @triton.jit
-def _normalize(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return total * (1.0 / mass)[:, None]
+def _normalize(
+    peak: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    heads: tl.tensor,
+    sinks: tl.tensor,
+    gated: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    NUM_INPUTS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """The results of `heads`, which count those of all rows. `gated` is the layer's input, if that has gates."""
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + heads % NUM_HEADS) * LOG2_E - peak)
+    result = total * (1.0 / mass)[:, None]
+    if gated is not None:
+        dims = tl.arange(0, total.shape[1])[None, :]
+        starts = heads // NUM_HEADS * NUM_INPUTS + (2 * (heads % NUM_HEADS) + 1) * HEAD_DIM
+        result *= tl.sigmoid(tl.load(gated + starts[:, None] + dims, dims < HEAD_DIM, 0.0))
+    return result
 
 
 @triton.jit(
@@ -130,13 +165,19 @@ def _attention_kernel(
     table_length: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
+    sinks: tl.tensor,
+    gated: tl.tensor,
     BLOCK_STRIDE: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     WINDOW: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_INPUTS: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     CHUNK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -152,7 +193,8 @@ def _attention_kernel(
             overlap.wait(OVERLAP)
         return
     last_row = tl.minimum(start + ((tile + 1) * TILE_QUERIES - 1) // GROUP, end - 1)
-    first_key, last_key = _first_visible(tl.load(positions + first_row), WINDOW), tl.load(positions + last_row)
+    first_key = _first_visible(tl.load(positions + first_row), WINDOW, IS_CHUNKED)
+    last_key = tl.load(positions + last_row)
     first_chunk = first_key // CHUNK + split
     if first_chunk > last_key // CHUNK:
         return
@@ -181,8 +223,12 @@ def _attention_kernel(
         stored = tl.minimum(key_position, last_key)  # the table ends with the sequence
         offsets = cache_offset(table, stored, kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)[:, None] + dims
         keys, values = tl.load(key_cache + offsets, is_dim, 0.0), tl.load(value_cache + offsets, is_dim, 0.0)
-        is_visible = (key_position[None, :] <= position) & (key_position[None, :] >= _first_visible(position, WINDOW))
-        scores = tl.where(is_visible, tl.dot(query, tl.trans(keys), input_precision="ieee") * SCALE, float("-inf"))
+        first_visible = _first_visible(position, WINDOW, IS_CHUNKED)
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * SCALE
+        if CAP > 0:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        is_visible = (key_position[None, :] <= position) & (key_position[None, :] >= first_visible)
+        scores = tl.where(is_visible, scores, float("-inf"))
         chunk_peak = tl.maximum(tl.max(scores, axis=1), NO_SCORE)
         weights = tl.exp2(scores - chunk_peak[:, None])
         chunk_mass = tl.sum(weights, axis=1)
@@ -195,7 +241,8 @@ def _attention_kernel(
             tl.store(chunk_stats + 2 * entries + 1, chunk_mass, is_query)
             tl.store(chunk_sums + entries[:, None] * HEAD_DIM + dims, chunk_total, is_query[:, None] & is_dim)
     if chunk_sums is None:
-        tl.store(result + heads[:, None] * HEAD_DIM + dims, _normalize(mass, total), is_query[:, None] & is_dim)
+        total = _normalize(peak, mass, total, heads, sinks, gated, NUM_HEADS, NUM_INPUTS, HEAD_DIM)
+        tl.store(result + heads[:, None] * HEAD_DIM + dims, total, is_query[:, None] & is_dim)
 
 
 @triton.jit(do_not_specialize=["num_chunks"], do_not_specialize_on_alignment=["positions"])
@@ -205,9 +252,14 @@ def _merge_kernel(
     chunk_stats: tl.tensor,
     num_chunks: tl.tensor,
     positions: tl.tensor,
+    sinks: tl.tensor,
+    gated: tl.tensor,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_INPUTS: tl.constexpr,
     CHUNK: tl.constexpr,
     MERGED_AT_ONCE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -219,7 +271,7 @@ def _merge_kernel(
     dims = tl.arange(0, PADDED_DIM)[None, :]
     peak, mass, total = _empty_softmax(1, PADDED_DIM)
     overlap.wait(OVERLAP)
-    for first in range(_first_visible(position, WINDOW) // CHUNK, position // CHUNK + 1, MERGED_AT_ONCE):
+    for first in range(_first_visible(position, WINDOW, IS_CHUNKED) // CHUNK, position // CHUNK + 1, MERGED_AT_ONCE):
         chunks = ()  # type: tuple
         for index in tl.static_range(MERGED_AT_ONCE):
             entry, is_chunk = head * num_chunks + first + index, first + index <= position // CHUNK
@@ -229,4 +281,5 @@ def _merge_kernel(
             chunks += ((chunk_peak, chunk_mass, chunk_total),)
         for index in tl.static_range(MERGED_AT_ONCE):
             peak, mass, total = _merge(peak, mass, total, *chunks[index])
-    tl.store(result + head * HEAD_DIM + dims, _normalize(mass, total), dims < HEAD_DIM)
+    total = _normalize(peak, mass, total, head + tl.arange(0, 1), sinks, gated, NUM_HEADS, NUM_INPUTS, HEAD_DIM)
+    tl.store(result + head * HEAD_DIM + dims, total, dims < HEAD_DIM)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from cgen_kernels import reference
-from cgen_kernels.cuda import attention, matmul
+from cgen_kernels.cuda import attention, matmul, recurrence
 from cgen_kernels.cuda.pack import PANEL, unpack
 from cgen_kernels.cuda.sample import encode_settings, sample
-from cgen_kernels.types import BLOCK_SIZE, Attention, Matrix, Norm, Rows
+from cgen_kernels.types import BLOCK_SIZE, MAX_UNSURE, Attention, Matrix, Norm, Recurrence, Rows, Seats
 
 TOLERANCE = 0.03  # finds wrong code, not rounding; the application may have let torch multiply in tf32
 ROW_COUNTS = (2, 32, 64, 128, 256, 512)  # for the different tiles
@@ -19,18 +19,18 @@ NUM_TOKENS = 256  # of the head, whose whole fp32 copy would take gigabytes
 
 
 def self_check(
-    linears: Sequence[Matrix], attentions: Sequence[Attention], head: Matrix, cache_dtype: torch.dtype
+    linears: Sequence[Matrix], mixers: Sequence[Attention | Recurrence], head: Matrix, dtype: torch.dtype
 ) -> str | None:
-    """What the kernels get wrong on these layers, if anything."""
+    """What the kernels get wrong on these layers, with a KV cache of `dtype`, if anything."""
     for num_rows in ROW_COUNTS:
-        for name, actual, expected in _comparisons(linears, attentions, head, cache_dtype, num_rows):
+        for name, actual, expected in _comparisons(linears, mixers, head, dtype, num_rows):
             if not (error := float((actual - expected).norm())) <= TOLERANCE * float(expected.norm()):
                 return f"{name} on {num_rows} rows is {error / expected.norm():.1%} from the reference"
     return None
 
 
 def _comparisons(
-    linears: Sequence[Matrix], attentions: Sequence[Attention], head: Matrix, cache_dtype: torch.dtype, num_rows: int
+    linears: Sequence[Matrix], mixers: Sequence[Attention | Recurrence], head: Matrix, dtype: torch.dtype, num_rows: int
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     device = head.data.device
     for index, matrix in enumerate(linears):  # in turns, as the first and the last layer of a sublayer
@@ -38,9 +38,12 @@ def _comparisons(
         norm, residual = (None, x.new_zeros(num_rows, matrix.num_outputs)) if index % 2 else (_norm(x), None)
         expected = reference.linear(x, unpack(matrix), norm=norm)
         yield "a linear layer", matmul.linear(x, matrix, norm=norm, residual=residual), expected
-    for layer in attentions:
-        qkv = _noise(device, num_rows, (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim)
-        yield "attention", *_attend_twice(qkv, replace(layer, layer=0), cache_dtype)
+    for mixer in mixers:
+        x = _noise(device, num_rows, mixer.num_inputs)
+        if isinstance(mixer, Attention):
+            yield "attention", *_attend_twice(x, replace(mixer, layer=0), dtype)
+        elif num_rows == ROW_COUNTS[0]:  # any number takes the same code
+            yield "a recurrent layer", *_recur_twice(x, replace(mixer, layer=0))
     x = _noise(device, 2, head.num_inputs)
     norm = _norm(x)
     logits = matmul.head(x, head, norm)
@@ -60,11 +63,25 @@ def _attend_twice(qkv: Tensor, settings: Attention, dtype: torch.dtype) -> tuple
     end = FIRST_POSITION + len(qkv)
     positions = torch.arange(FIRST_POSITION, end, dtype=torch.int32, device=qkv.device)
     table = torch.arange(-(-end // BLOCK_SIZE), dtype=torch.int32, device=qkv.device)
-    angles = _noise(qkv.device, len(qkv), settings.head_dim // 2)
+    angles = _noise(qkv.device, len(qkv), max(1, settings.used_angles.stop))
     rows = Rows(positions, positions.new_tensor([0, len(qkv)]), table[None], angles.cos(), angles.sin(), len(qkv))
     cache = reference.new_cache(len(table), 1, settings.num_kv_heads, settings.head_dim, dtype, qkv.device)
     cache.copy_(_noise(qkv.device, *cache.shape))
     return attention.attend(qkv, settings, rows, cache.clone()), reference.attend(qkv, settings, rows, cache)
+
+
+def _recur_twice(x: Tensor, settings: Recurrence) -> list[Tensor]:
+    """In two passes. The second replays a row, and reads what the first has saved."""
+    results = []
+    for recur in (recurrence.recur, reference.recur):
+        positions = torch.arange(len(x), dtype=torch.int32, device=x.device)
+        stores = x.new_empty(1, 1, settings.state_size), x.new_empty(1, 1, MAX_UNSURE, settings.log_width)
+        for turn in range(2):
+            seats = Seats(positions.new_tensor([[0, 0, turn, len(x) - 1]]), positions * 0 - 1, *stores)
+            starts = positions.new_tensor([0, len(x)])
+            result = recur(x, settings, Rows(positions + turn * len(x), starts, starts[None], x, x, len(x), seats))
+        results.append(result)
+    return results
 
 
 def _norm(x: Tensor) -> Norm:

@@ -14,8 +14,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from cgen_kernels.cuda import card, overlap
 from cgen_kernels.cuda.pack import MAX_UNROLL, PANEL, Bank
 from cgen_kernels.cuda.quantize import quantize
-from cgen_kernels.types import Matrix, Norm
+from cgen_kernels.types import GELU, Matrix, Norm
 
+GELU_SLOPE, GELU_CUBIC = map(tl.constexpr, GELU)
 BUSY_PROGRAMS = 132  # one on each multiprocessor of a large card
 MAX_DISTINCT_ROWS = 1024  # more rows get the same tiles
 PREFETCH_BYTES = 2**23  # of a matrix, while the kernels before its product end; more would slow them
@@ -135,6 +136,7 @@ def _multiply(
             NUM_MASK_WORDS=0 if masks is None else masks.shape[1],
             NUM_PREFETCHED=num_lines if choices is None else 0,
             GATED=matrix.gated,
+            HAS_GELU=matrix.has_gelu,
             IS_PAIR=tile.is_pair,
             TILE_ROWS=tile.num_rows,
             UNROLL=tile.unroll,
@@ -249,6 +251,7 @@ def _matmul_kernel(
     NUM_MASK_WORDS: tl.constexpr,
     NUM_PREFETCHED: tl.constexpr,
     GATED: tl.constexpr,
+    HAS_GELU: tl.constexpr,
     IS_PAIR: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     UNROLL: tl.constexpr,
@@ -317,7 +320,8 @@ def _matmul_kernel(
     WIDENED: tl.constexpr = weights.dtype.element_ty == tl.uint8
     first = _scale(first, channels, channel_scales, whole_scales, bias, WIDENED)
     second = _scale(second, second_channels, channel_scales, whole_scales, bias, WIDENED)
-    y = first * tl.sigmoid(first) * second if GATED else first
+    power = GELU_SLOPE * (first + GELU_CUBIC * first * first * first) if HAS_GELU else first
+    y = first * tl.sigmoid(power) * second if GATED else first
     _store(y, rows, is_row, outputs, residual, masks, result, NUM_OUTPUTS, NUM_MASK_WORDS)
     if IS_PAIR and not GATED:
         _store(second, rows, is_row, outputs + PANEL, residual, masks, result, NUM_OUTPUTS, NUM_MASK_WORDS)

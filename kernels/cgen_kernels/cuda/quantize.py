@@ -1,5 +1,7 @@
 """The RMS norm, fused with the rounding of a matmul's input."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -40,11 +42,28 @@ def quantize(x: Tensor, norm: Norm | None, matrix: Matrix, dtype: torch.dtype) -
         LANES=num_lanes,
         PART=part,
         NUM_GROUPS=num_groups,
+        MAX_INPUT=matrix.max_input if matrix.max_input < math.inf else None,
+        IS_BINARY=matrix.has_binary_scales,
         STEP=step,
         num_warps=min(max(num_lanes // 512, 1), 16),
         **overlap.launch_options(x.device),
     )
     return rounded, scales
+
+
+def add_normed(x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
+    """As `reference.add_normed`."""
+    result, width = residual.contiguous(), x.shape[1]
+    with torch.cuda.device_of(x):
+        _add_normed_kernel[(len(x),)](
+            x.contiguous(),
+            *norm_arguments(norm),
+            result,
+            WIDTH=width,
+            LANES=triton.next_power_of_2(width),
+            **overlap.launch_options(x.device),
+        )
+    return result
 
 
 def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float]:
@@ -60,8 +79,32 @@ def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _dynamic_scale(largest: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.div_rn(largest, FP8_MAX), MIN_SCALE)
+def _add_normed_kernel(
+    source: tl.tensor,
+    norm_weight: tl.tensor,
+    eps: tl.tensor,
+    result: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    overlap.start_next(OVERLAP)
+    columns = tl.arange(0, LANES)
+    offsets, is_column = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    gains = tl.load(norm_weight + columns, is_column, 0.0)
+    overlap.wait(OVERLAP)
+    x = tl.load(source + offsets, is_column, 0.0)
+    tl.store(result + offsets, x * inverse_rms(x, eps, WIDTH) * gains + tl.load(result + offsets, is_column), is_column)
+
+
+@triton.jit
+def _dynamic_scale(largest: tl.tensor, MAX_INPUT: tl.constexpr, IS_BINARY: tl.constexpr) -> tl.tensor:
+    if MAX_INPUT is not None:
+        largest = tl.minimum(largest, MAX_INPUT)
+    scale = tl.maximum(tl.div_rn(largest, FP8_MAX), MIN_SCALE)
+    if IS_BINARY:  # any bit of the mantissa carries into the exponent
+        scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return scale
 
 
 @triton.jit
@@ -90,6 +133,8 @@ def _quantize_kernel(
     LANES: tl.constexpr,
     PART: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
+    MAX_INPUT: tl.constexpr,
+    IS_BINARY: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -105,7 +150,10 @@ def _quantize_kernel(
         inverse = inverse_rms(whole, eps, WIDTH)
         whole = whole * inverse * gains
     if scales is not None and NUM_GROUPS == 0:
-        scale = _dynamic_scale(tl.max(tl.abs(whole))) if fixed_scale is None else tl.cast(fixed_scale, tl.float32)
+        if fixed_scale is None:
+            scale = _dynamic_scale(tl.max(tl.abs(whole)), MAX_INPUT, IS_BINARY)
+        else:
+            scale = tl.cast(fixed_scale, tl.float32)
         tl.store(scales + row, scale)
     for part in range(tl.program_id(1), tl.cdiv(PADDED_WIDTH, PART), tl.num_programs(1)):
         own = part * PART + tl.arange(0, PART)
@@ -115,7 +163,7 @@ def _quantize_kernel(
         if NUM_GROUPS:
             groups = part * (PART // STEP) + tl.arange(0, PART // STEP)[:, None]
             grouped = tl.reshape(x, (PART // STEP, STEP))
-            group_scales = _dynamic_scale(tl.max(tl.abs(grouped), axis=1, keep_dims=True))
+            group_scales = _dynamic_scale(tl.max(tl.abs(grouped), axis=1, keep_dims=True), MAX_INPUT, IS_BINARY)
             tl.store(scales + row * NUM_GROUPS + groups, group_scales, groups < NUM_GROUPS)
             x = tl.reshape(_round_to_fp8(grouped, group_scales), (PART,))
         elif scales is not None:

@@ -26,6 +26,10 @@ def rotate_and_store(qkv: Tensor, attention: Attention, rows: Rows, cache: Tenso
         *norm_arguments(attention.key_norm),
         queries,
         **paging_arguments(attention, rows, cache),
+        ALL_ANGLES=rows.cos.shape[1],
+        FIRST_ANGLE=attention.used_angles.start,
+        NUM_ANGLES=len(attention.used_angles),
+        IS_GATED=attention.is_gated,
         PADDED_GROUP=triton.next_power_of_2(group),
         num_warps=1 if group <= 4 else 4,
         maxnreg=card.MAX_REGISTERS,
@@ -75,9 +79,10 @@ def _rotate(
     norm_weight: tl.tensor,
     eps: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    NUM_ANGLES: tl.constexpr,
 ) -> tl.tensor:
     """Load, normalize and rotate heads, given pointers to the start of each."""
-    half = HEAD_DIM // 2
+    half = NUM_ANGLES
     is_dim = dims < HEAD_DIM
     partners = tl.where(dims < half, dims + half, dims - half)
     x = tl.load(head_starts + dims, mask, 0.0)
@@ -110,6 +115,10 @@ def _rope_kernel(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    ALL_ANGLES: tl.constexpr,
+    FIRST_ANGLE: tl.constexpr,
+    NUM_ANGLES: tl.constexpr,
+    IS_GATED: tl.constexpr,
     PADDED_GROUP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -121,7 +130,9 @@ def _rope_kernel(
         overlap.wait(OVERLAP)
         return
     num_heads = NUM_KV_HEADS * GROUP
-    qkv += row * (num_heads + 2 * NUM_KV_HEADS) * HEAD_DIM
+    QUERY_STRIDE: tl.constexpr = (2 if IS_GATED else 1) * HEAD_DIM
+    qkv += row * (num_heads * QUERY_STRIDE + 2 * NUM_KV_HEADS * HEAD_DIM)
+    key_start = qkv + num_heads * QUERY_STRIDE + kv_head * HEAD_DIM
     dims = tl.arange(0, PADDED_DIM)
     is_dim = dims < HEAD_DIM
     members = tl.arange(0, PADDED_GROUP)[:, None]
@@ -129,13 +140,13 @@ def _rope_kernel(
     is_query = (members < GROUP) & is_dim
     table = block_tables + sequence * table_length
     offset = cache_offset(table, tl.load(positions + row), kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)
-    angles = row * (HEAD_DIM // 2) + dims % (HEAD_DIM // 2)
-    cos, sin = tl.load(cos + angles), tl.load(sin + angles)
+    angles, is_turned = row * ALL_ANGLES + FIRST_ANGLE + dims % max(NUM_ANGLES, 1), dims < 2 * NUM_ANGLES
+    cos, sin = tl.load(cos + angles, is_turned, 1.0), tl.load(sin + angles, is_turned, 0.0)
 
     overlap.wait(OVERLAP)
-    query = _rotate(qkv + heads * HEAD_DIM, is_query, dims, cos, sin, query_weight, query_eps, HEAD_DIM)
-    key = _rotate(qkv + (num_heads + kv_head) * HEAD_DIM, is_dim, dims, cos, sin, key_weight, key_eps, HEAD_DIM)
-    value = tl.load(qkv + (num_heads + NUM_KV_HEADS + kv_head) * HEAD_DIM + dims, is_dim)
+    query = _rotate(qkv + heads * QUERY_STRIDE, is_query, dims, cos, sin, query_weight, query_eps, HEAD_DIM, NUM_ANGLES)
+    key = _rotate(key_start, is_dim, dims, cos, sin, key_weight, key_eps, HEAD_DIM, NUM_ANGLES)
+    value = tl.load(key_start + NUM_KV_HEADS * HEAD_DIM + dims, is_dim)
     tl.store(queries + (row * num_heads + heads) * HEAD_DIM + dims, query, is_query)
     tl.store(key_cache + offset + dims, key, is_dim)
     tl.store(value_cache + offset + dims, value, is_dim)

@@ -1,6 +1,7 @@
 """The FP8 formats that people publish: what loads, and what is refused. test_parity.py has the gates."""
 
 import contextlib
+import json
 import re
 
 import pytest
@@ -17,8 +18,10 @@ import families
 import tiny
 import variants
 from cgen.checkpoint import Checkpoint
-from cgen.checkpoint.fp8 import FLOATS, describe, quantize_weight, stored_scheme
+from cgen.checkpoint.fp8 import FLOATS, Kind, describe, quantize_weight, stored_scheme
 from cgen.checkpoint.weights import Weights
+from cgen.core.limits import Limits
+from cgen.model import load_runner
 from cgen.model.hf.assemble import assemble
 from cgen_kernels import cpu
 from cgen_kernels.types import FP8
@@ -52,6 +55,9 @@ PUBLISHED = {
     "qwen3_5": (BLOCKS | {"weight_per_tensor": False, "act_per_tensor": False}, "128 x 128"),
     "minimax_m2": (BLOCKS | {"fmt": "float8_e4m3fn", "modules_to_not_convert": ["gate", "lm_head"]}, "128 x 128"),
     "ministral_3": (STATIC | {"weight_block_size": None, "dequantize": False}, "per-tensor weights and static"),
+    "deepseek_v3_2": (BLOCKS | {"fmt": "e4m3", "scale_fmt": "ue8m0"}, "128 x 128 .* with power-of-two"),
+    "llama_405b": ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, "per-channel .* activations up to"),
+    "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, "per-tensor weights and static"),
     "autofp8": (STATIC | {"ignored_layers": ["lm_head"], "kv_cache_scheme": "static"}, "per-tensor weights and static"),
     "early_compressed_tensors": (
         compressed("FP8", format="naive-quantized", config_groups={"g": _TERSE}, sparsity_config={"format": "dense"}),
@@ -69,9 +75,11 @@ def test_a_published_config_is_described(name, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quant_method": "fbgemm_fp8"}, "quant_method is 'fbgemm_fp8'"),
+        ({"quant_method": "mxfp4"}, "quant_method is 'mxfp4'"),
+        ({"quant_method": "modelopt", "quantization": {"quant_algo": "NVFP4"}}, "quant_algo is 'NVFP4'"),
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 0}, "activation_scale_ub is 0"),
         (BLOCKS | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
-        (BLOCKS | {"scale_fmt": "ue8m0"}, "scale_fmt is 'ue8m0'"),
+        (BLOCKS | {"scale_fmt": "e4m3"}, "scale_fmt is 'e4m3'"),
         (BLOCKS | {"expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
         (BLOCKS | {"weight_block_size": [1, 32]}, r"weight_block_size is \[1, 32\]"),
         (BLOCKS | {"activation_scheme": "static"}, "blocks with activation_scheme 'static'"),
@@ -99,7 +107,7 @@ def test_of_all_the_library_s_presets_just_the_fp8_ones_are_read(tmp_path):
         settings = compressed("FP8", config_groups={"g": variants.group(preset).model_dump(mode="json")})
         with contextlib.suppress(cgen.ModelError):
             (read[preset],) = stored_scheme(declaring(settings, tmp_path))
-    assert read == {"FP8": ("tensor", True), "FP8_DYNAMIC": ("channel", False), "FP8_BLOCK": ("block", False)}
+    assert read == {"FP8": Kind("tensor", True), "FP8_DYNAMIC": Kind("channel"), "FP8_BLOCK": Kind("block")}
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -191,6 +199,45 @@ def test_transformers_reads_the_same_blocks_from_the_fp8_spelling(tmp_path, smol
     theirs = Fp8Dequantize(None)._dequantize_one(tensors[f"{name}.weight"], tensors[f"{name}.weight_scale_inv"])
     ours = cpu.linear(torch.eye(256), weights_of(folder).linear({name: 384}, 256)).T
     assert error(ours, theirs) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu], ids=str)
+def test_power_of_two_scales_hold_for_weights_and_inputs(dtype, mixture, tmp_path):
+    def rescale(tensors):
+        return tensors | {key: value.log2().ceil().exp2().to(dtype) for key, value in tensors.items() if "_inv" in key}
+
+    source = by_hand(mixture, tmp_path / "any", BLOCKS | {"scale_fmt": "ue8m0"})
+    folder, x = variants.rewritten(source, tmp_path / "fp8", rescale), torch.randn(9, 160)
+    tensors = {key: value.float() for key, value in load_file(folder / "model.safetensors").items()}
+    scales = torch.cat([part.abs().amax(1, True).expand_as(part) / 448 for part in x.split(128, 1)], 1)
+    expected = product(x, tensors | {f"{QUERY}.activation_scale": scales.log2().ceil().exp2()}, QUERY)
+    assert error(cpu.linear(x, weights_of(folder).linear({QUERY: 64}, 160)), expected) < 1e-3
+
+
+def test_fbgemm_bounds_the_scale_of_a_row(tiny_fp8, tmp_path):
+    folder = variants.rewritten(tiny_fp8, tmp_path / "fp8", quantization_config={"quant_method": "fbgemm_fp8"})
+    tensors, x = load_file(folder / "model.safetensors"), torch.randn(2, 64) * torch.tensor([[1], [2000]])
+    scales = x.abs().amax(1, True).clamp(max=1200) / 448
+    weight = tensors[f"{QUERY}.weight"].float() * tensors[f"{QUERY}.weight_scale"].float()
+    expected = (x / scales).clamp(-448, 448).to(FP8).float() * scales @ weight.T
+    assert max(map(error, cpu.linear(x, weights_of(folder).linear({QUERY: 64}, 64)), expected)) < 1e-3
+
+
+def test_modelopt_is_declared_in_a_file_of_its_own(tiny_folder, tmp_path):
+    def rename(tensors):
+        names = (key.replace("_scale_inv", "_scale").replace("activation_", "input_") for key in tensors)
+        cache_scales = {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())}
+        return dict(zip(names, tensors.values(), strict=True)) | cache_scales
+
+    source = by_hand(tiny_folder, tmp_path / "fp8", STATIC)
+    folder = variants.rewritten(source, tmp_path / "modelopt", rename, quantization_config=None)
+    settings = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    (folder / "hf_quant_config.json").write_text(
+        json.dumps({"producer": {"name": "modelopt"}, "quantization": settings})
+    )
+    assert describe(Checkpoint(str(folder))) == "per-tensor weights and static activations, as stored"
+    runners = (load_runner(Checkpoint(str(each)), "cpu", True, Limits(threads=1)) for each in (source, folder))
+    assert torch.equal(*(tiny.logits(runner, [5, 6, 7]) for runner in runners))
 
 
 def test_an_ignore_list_in_other_names_than_the_stored_ones(tmp_path, smollm2_tokenizer):

@@ -13,7 +13,9 @@ from huggingface_hub import constants
 import families
 from bench.gpu.random_llama import tokenizer
 from cgen.checkpoint.files import Checkpoint
+from cgen.core.limits import Limits
 from cgen.errors import ModelError
+from cgen.model import load_runner
 from cgen.quantize import quantize
 
 COMMIT = "0123456789" * 4
@@ -167,6 +169,33 @@ def test_templates_survive_the_hub_and_quantizing(hub, tmp_path, files, expected
     for model in (MODEL, str(quantize(MODEL, tmp_path / "fp8"))):
         assert Checkpoint(model).load_tokenizer().chat_template == expected
         assert not (Checkpoint(model).folder / "original").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"is_causal": False}, "both directions"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"intermediate_size": 128}, "has shape"),
+        ({"num_hidden_layers": 1}, "no place"),
+        ({}, "norm.weight is I16"),
+    ],
+)
+def test_a_refusal_comes_before_the_weights_are_fetched(hub, change, cause):
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | change).encode()
+    hub.files["model.safetensors"] = hub.files["model.safetensors"].replace(
+        b'norm.weight":{"dtype":"BF16"', b'norm.weight":{"dtype": "I16"'
+    )
+    checkpoint = Checkpoint(MODEL)
+    with pytest.raises(ModelError, match=cause):
+        load_runner(checkpoint, "cpu", True, Limits())
+    assert not (checkpoint.folder / "model.safetensors").exists()
+
+
+def test_a_sound_model_is_fetched_after_its_headers(hub):
+    assert Checkpoint(MODEL).preview().tensors
+    assert load_runner(Checkpoint(MODEL), "cpu", True, Limits(threads=1)).route.path == "fused"
+    assert not Checkpoint(MODEL).preview()
 
 
 def test_a_gated_model_says_how_to_get_access(hub):

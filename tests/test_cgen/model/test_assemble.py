@@ -238,7 +238,7 @@ def test_tensors_that_do_not_fit_the_config_are_refused(saved, tmp_path, name, k
 
 
 def test_layers_that_predict_further_tokens_are_skipped(saved, tmp_path):
-    extra = {"model.layers.61.eh_proj.weight": torch.ones(64, 128)}
+    extra = {"model.layers.2.eh_proj.weight": torch.ones(64, 128)}  # by default the config declares one
     folder = with_tensors(saved("deepseek_v3"), tmp_path / "more", lambda tensors: tensors.update(extra))
     assert torch.equal(load(folder)(TOKENS).logits, load(saved("deepseek_v3"))(TOKENS).logits)
 

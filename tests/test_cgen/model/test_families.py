@@ -15,14 +15,15 @@ import cgen
 import cgen.model.stock.runner
 import families
 from cgen.cli.check import check
+from cgen.model.fused.families import FAMILIES
 from cgen.model.hf.runner import CHUNKS
 from tiny import FAN, ask, assert_valid, tool
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CHUNK = CHUNKS[DEVICE]
-FUSED = {"llama", "mistral"}
-PACKED = {"gemma3", "gemma3_text", "gemma4_text", "phi3", "granite", "gpt2", "mistral3"}
-PACKED |= {"qwen3_moe", "mixtral", "glm4_moe", "deepseek_v3", "minimax_m2"}
+FUSED = {"llama", "mistral", "mistral3", "gemma3", "gemma3_text", "phi3", "granite", "smollm3"}
+FUSED |= {"qwen3_5", "qwen3_5_text", "lfm2"}
+DENSE = {"num_local_experts": 0, "attention_multiplier": 0.2, "residual_multiplier": 0.3}
 TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}<|endoftext|>{% endfor %}assistant: "
 QUESTIONS = ["Hi", "What is the tide?", "What is the time in Lima, and in Oslo?", string.ascii_letters * 6]
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
@@ -78,7 +79,7 @@ def assert_as_transformers(engine, questions=QUESTIONS, count=12, **options):
 
 @pytest.mark.parametrize("name", families.FAMILIES)
 def test_each_family_writes_what_transformers_does(name, save):
-    path = "fused" if name in FUSED else "packed" if name in PACKED else "stock"
+    path = "fused" if name in FUSED else "stock" if name == "jamba" else "packed"
     with load(save(name)) as engine:
         assert engine.path == path
         assert_as_transformers(engine)
@@ -92,8 +93,11 @@ def test_each_family_writes_what_transformers_does(name, save):
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "packed"),
         ("gemma4_text", SHARED_KEYS, "packed"),
         ("phimoe", {"sliding_window": 30, "num_local_experts": 4}, "packed"),  # only its mask knows of the window
-        # Its queries grow with the cache's length, which no short sequence shows.
-        ("llama4_text", {"no_rope_layers": [0, 0], "floor_scale": 100}, "stock"),
+        # Its queries grow with their position, which no short sequence shows.
+        ("llama4_text", {"no_rope_layers": [0, 0], "floor_scale": 100}, "packed"),
+        ("gemma2", {"attn_logit_softcapping": 0.5}, "packed"),
+        ("granitemoehybrid", DENSE | {"position_embedding_type": "nope", "mamba_n_groups": 2}, "fused"),
+        ("lfm2", {"conv_L_cache": 5}, "stock"),
         ("mamba", {"state_size": 8}, "stock"),
     ],
 )
@@ -103,17 +107,20 @@ def test_a_setting_that_changes_the_arithmetic_is_followed(name, settings, path,
         assert_as_transformers(engine)
 
 
-def test_a_rotation_that_changes_with_the_length_changes_for_the_whole_sequence(save):
+def test_a_rotation_that_changes_with_the_length_changes_for_the_whole_sequence(save, monkeypatch):
     folder = save("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=40)
     with load(folder) as engine:
-        assert engine.path == "stock"
+        assert engine.path == "fused"
         assert_as_transformers(engine, use_cache=False)  # the second question passes the switch as it is answered
-    with load(folder, max_context=40) as engine:
-        assert engine.path == "packed"
-        assert_as_transformers(engine, QUESTIONS[:1])
+    monkeypatch.delitem(FAMILIES, "phi3")
+    with load(folder) as engine, load(folder, max_context=40) as short:
+        assert (engine.path, short.path) == ("stock", "packed")
+        assert_as_transformers(engine, QUESTIONS[1:2], use_cache=False)
+        assert_as_transformers(short, QUESTIONS[:1])
 
 
 def test_a_model_that_mixes_rows_outside_attention_is_found_out(save, monkeypatch, caplog):
+    monkeypatch.delitem(FAMILIES, "granite")
     forward = modeling_granite.GraniteMLP.forward
     monkeypatch.setattr(modeling_granite.GraniteMLP, "forward", lambda self, x: forward(self, x + x.cumsum(1) / 50))
     with load(save("granite")) as engine:
@@ -131,7 +138,7 @@ def test_a_model_that_takes_tokens_singly_reads_a_prompt_longer_than_its_first_p
         assert_as_transformers(engine, QUESTIONS[2:3])
 
 
-@pytest.mark.parametrize(("name", "path"), [("llama", "fused"), ("qwen3_moe", "packed"), ("qwen3_5_text", "stock")])
+@pytest.mark.parametrize(("name", "path"), [("llama", "fused"), ("qwen3_moe", "packed"), ("jamba", "stock")])
 def test_calls_are_valid_in_fp8_on_each_path(name, path, save):
     options = {"messages": ask("Fan." * (CHUNK // 4)), "tools": [FAN], "tool_choice": "set_fan", "temperature": 1.5}
     with load(save(name, max_position_embeddings=4096), quantize=True) as engine:
@@ -140,32 +147,47 @@ def test_calls_are_valid_in_fp8_on_each_path(name, path, save):
     for reply in replies:
         assert reply.tool_calls
         assert_valid(reply, [FAN])
-    assert replies[-1].usage.cached_tokens
+    assert bool(replies[-1].usage.cached_tokens) == (path != "stock")
 
 
-@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_text", "gemma2"])
-def test_the_stock_path_reuses_prefixes_and_changes_no_probability(name, save):
-    folder, tools = save(name, max_position_embeddings=4096), [tool("a", "a" * CHUNK)]
-    long = "b" * 2 * CHUNK
-    requests = [request(text, 3) | {"tools": tools} for text in (long, "c", long, long[1:] + "c")]
-    with load(folder, quantize=True) as engine, load(folder, quantize=True, prefix_cache=False) as plain:
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("lfm2", {}),
+        ("qwen3_5_text", {}),
+        ("granitemoehybrid", DENSE),
+        ("gemma3_text", {}),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 40}),
+    ],
+)
+def test_drafts_prefixes_and_batches_change_no_bit(name, settings, save):
+    folder, tools = save(name, **settings), [tool("a", "a" * 40)]
+    few = dict.fromkeys(range(70, 73), 10) | {256: -100}  # a reply of few letters, which drafts often guess
+    first = ask("b" * 70)
+    later = [*first, {"role": "assistant", "content": "Yes."}, *ask("Go on.")]
+    requests = [request("", 24) | {"messages": each, "tools": tools} for each in (first, ask("c"), later)]
+    requests = [each | {"logit_bias": few} for each in (*requests, request("Hi", 40))]
+    with (
+        load(folder, quantize=True) as engine,
+        load(folder, quantize=True, prefix_cache=False, speculate=False) as plain,
+    ):
         replies, expected = ([each.generate(**request) for request in requests] for each in (engine, plain))
-        opening = engine.render(**requests[0]).pieces.num_opening // CHUNK * CHUNK
-    whole = (replies[0].usage.prompt_tokens - 1) // CHUNK * CHUNK
-    assert [reply.logprobs for reply in replies] == [reply.logprobs for reply in expected]
-    assert [reply.usage.cached_tokens for reply in replies] == [0, opening, whole, opening] and 0 < opening < whole
-    assert not any(reply.usage.cached_tokens for reply in expected)
+        together, pieces = engine.batch(requests), engine.render(**requests[0]).pieces
+    assert [reply.logprobs for reply in replies + together] == [reply.logprobs for reply in expected] * 2
+    assert sum(reply.stats.drafted for reply in replies)
+    cached = [reply.usage.cached_tokens for reply in replies]
+    assert cached[0] == 0 < pieces.num_opening == cached[1] and cached[2] >= pieces.num_opening + 70
 
 
 def test_a_batch_changes_no_probability_on_the_stock_path(save):
     requests = [request(question) for question in QUESTIONS]
-    with load(save("lfm2"), quantize=True) as engine:
+    with load(save("lfm2", conv_L_cache=5), quantize=True) as engine:
         for each, reply in zip(requests, engine.batch(requests), strict=True):
             expected = [entry.logprob for entry in engine.generate(**each).logprobs]
             assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["granite", "lfm2", "jamba"])
+@pytest.mark.parametrize("name", ["granite", "qwen3_5_text", "nemotron_h", "jamba"])
 def test_logits_are_right_after_going_back_to_resample(name, save, tokenizer):
     picky = tool("pick", number={"type": "integer", "minimum": 10, "maximum": 99, "not": {"multipleOf": 3}})
     options = {"messages": ask("Hi"), "tools": [picky], "tool_choice": "pick", "logprobs": True, "top_logprobs": 2}
@@ -186,7 +208,7 @@ def test_logits_are_right_after_going_back_to_resample(name, save, tokenizer):
 
 @pytest.mark.parametrize("name", ["gemma4_text", "lfm2"])
 def test_sequences_that_outgrow_the_cache_give_way_and_go_on(name, save):
-    with load(save(name), kv_memory={"gemma4_text": 100_000, "lfm2": 50_000}[name]) as engine:
+    with load(save(name), kv_memory={"gemma4_text": 100_000, "lfm2": 60_000}[name]) as engine:
         assert 70 < engine.max_context < 200
         assert_as_transformers(engine, ["Hi", "Ho", "Ha", "He"], count=45)
         assert engine.load.num_used_blocks == 0
@@ -200,7 +222,7 @@ def test_a_cache_goes_with_its_sequence(save, monkeypatch):
         return cache
 
     monkeypatch.setattr(cgen.model.stock.runner, "DynamicCache", new_cache)
-    with load(save("lfm2")) as engine:
+    with load(save("lfm2", conv_L_cache=5)) as engine:
         stream = engine.stream(**request("Hi", 2000), logit_bias={256: -100})
         next(stream)
         gc.collect()
@@ -214,7 +236,7 @@ def test_other_threads_keep_their_number_of_torch_threads(save):
     default = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        with load(save("granite")) as engine, ThreadPoolExecutor(1) as thread:
+        with load(save("gpt2")) as engine, ThreadPoolExecutor(1) as thread:
             engine.generate(**request("Hi"))
             assert torch.get_num_threads() == thread.submit(torch.get_num_threads).result() == 3
     finally:

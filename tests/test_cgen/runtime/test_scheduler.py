@@ -5,19 +5,21 @@ import zlib
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cgen.core.request import Request
 from cgen.core.sample import Outcome
 from cgen.core.sequence import Sequence
+from cgen.core.states import StatePool
 from cgen.draft import Drafter
 from cgen.model import Runner
 from cgen.runtime.loop import Loop
 from cgen.runtime.scheduler import Scheduler
 from cgen_grammars import Prompt, Vocabulary, catalog
 from cgen_grammars.prompt.pieces import Pieces
-from cgen_kernels.types import BLOCK_SIZE
+from cgen_kernels.types import BLOCK_SIZE, Recurrence, Rule
 
 FIRST = 400  # the stand-in writes only this token and the next, so that drafts often hit
 
@@ -45,6 +47,32 @@ class Echo(Runner):
         return [Outcome(row) for row in logits]
 
 
+class RecurrentEcho(Echo):
+    """Its state is a hash of the tokens so far, which must be that of the tokens in the blocks."""
+
+    def __init__(self, num_blocks, chunk, num_seats, num_snapshots):
+        super().__init__(num_blocks, chunk)
+        self.states = StatePool([Recurrence(0, Rule.CONVOLUTION, torch.empty(5, 1).double())], num_seats, num_snapshots)
+
+    def read(self, batch):
+        logits, seats = super().read(batch), self.states.seats(*self.states.arrays(batch))
+        states, logs = seats.states.numpy()[:, 0, 0], seats.logs.numpy()[:, 0, :, 0]
+        spans = itertools.pairwise(batch.query_starts)
+        for (own, log, num_replayed, num_sure), table, (first, end) in zip(
+            seats.places, batch.block_tables, spans, strict=True
+        ):
+            start = batch.positions[first]
+            state = zlib.crc32(
+                logs[log, :num_replayed].astype(np.int32), int(states[own]) if start > num_replayed else 0
+            )
+            assert state == zlib.crc32(self.cache[table].ravel()[:start])
+            for row in range(first, end):
+                states[[own] * int(row == first + num_sure) + [seats.saves[row]] * int(seats.saves[row] >= 0)] = state
+                state = zlib.crc32(batch.tokens[row : row + 1], state)
+            logs[log, : end - first - num_sure] = batch.tokens[first + num_sure : end]
+        return logits
+
+
 @pytest.fixture(scope="module")
 def vocabulary(smollm2_tokenizer):
     return Vocabulary(smollm2_tokenizer, len(smollm2_tokenizer), [2])
@@ -59,9 +87,17 @@ JOBS = st.tuples(
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.lists(JOBS, min_size=1, max_size=10), st.integers(8, 24), st.sampled_from([0, 2, 100]), st.integers(1, 6))
-def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(vocabulary, jobs, num_blocks, max_idle, max_batch):
-    runner = Echo(num_blocks, chunk=64)
+@given(
+    st.lists(JOBS, min_size=1, max_size=10),
+    st.integers(8, 24),
+    st.sampled_from([0, 2, 100]),
+    st.integers(1, 6),
+    st.sampled_from([None, None, None, 0, 1, 5]),
+)
+def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(
+    vocabulary, jobs, num_blocks, max_idle, max_batch, num_snapshots
+):
+    runner = Echo(num_blocks, 64) if num_snapshots is None else RecurrentEcho(num_blocks, 64, max_batch, num_snapshots)
     loop = Loop(runner, Scheduler(runner, max_batch, max_idle * BLOCK_SIZE), Drafter(vocabulary, 0.1, True, True))
     pool, live = loop.scheduler.pool, {}
 
@@ -93,6 +129,8 @@ def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(vocabulary, jobs,
         step()
     assert not live
     assert pool.num_available == num_blocks
+    if states := runner.states:
+        assert sorted([*states._free_states, *states._snapshots]) == list(range(max_batch + num_snapshots))
     assert pool.num_idle <= max(max_idle, 8) * bool(max_idle)
 
 
