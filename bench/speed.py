@@ -13,6 +13,7 @@ from tqdm import trange
 
 import cgen
 from bench.data import filler, workload
+from bench.data.shapes import bytes_per_pass, kv_bytes
 from bench.harness import command, new_process
 from bench.harness.memory_limit import ReadLimit
 from bench.harness.sides import LlamaCpp, Prompts
@@ -22,7 +23,6 @@ from cgen.bench.sides import Cgen, Outcome, Sampling, warm_up
 from cgen.bench.workload import Task
 from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.fp8 import stored_scheme
-from cgen.model import memory
 from cgen.quantize import quantize
 
 PARTS = ("decode", "prompt", "drafts", "start")
@@ -54,17 +54,6 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def chat(question: str) -> Task:
     return Task.model_construct(id="chat", messages=[{"role": "user", "content": question}], tools=[])
-
-
-def kv_bytes(checkpoint: Checkpoint, num_tokens: float) -> float:
-    return memory.token_bytes(memory.cache_shapes(checkpoint.config), memory.cache_dtype(checkpoint, True)) * num_tokens
-
-
-def bytes_per_pass(checkpoint: Checkpoint, context: float) -> float:
-    config = checkpoint.config
-    table = config.vocab_size * config.hidden_size * memory.own_dtype(checkpoint).itemsize
-    unread = 0 if config.tie_word_embeddings else table  # a pass reads the head, but only one row of the embedding
-    return memory.weight_bytes(checkpoint, is_fp8=True) - unread + kv_bytes(checkpoint, context)
 
 
 def decoding_rate(outcome: Outcome) -> float:

@@ -1,10 +1,11 @@
-"""The GPU benchmark: Llama-3.1-8B's shape with random weights. It needs no network and no model."""
+"""The GPU benchmark: the shapes of Llama-3.1-8B, a hybrid and a mixture. It needs no network and no model."""
 
 import argparse
 import itertools
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,18 +14,20 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from bench.data.shapes import SHAPES, RandomCheckpoint, bytes_per_pass
 from bench.gpu import matmul, random_llama, step
 from cgen.core.blocks import num_blocks_for
+from cgen.core.limits import Limits
+from cgen.model import Runner
 from cgen.model.fused.decoder import Decoder
-from cgen.model.load import padded_runner
+from cgen.model.load import load_runner, padded_runner
 from cgen_grammars import Vocabulary
 from cgen_kernels import cuda
 from cgen_kernels.types import BLOCK_SIZE
 
 FOLDER = Path(__file__).parents[1]
-RESULTS, RECORDING = FOLDER / "results" / "gpu.json", FOLDER / "gpu" / "recorded_passes.json"
-CONTEXT = 2048
-TIME_LIMIT = 450  # seconds; the peers get what our own measurements leave
+RESULTS = FOLDER / "results" / "gpu.json"
+TIME_LIMIT = 570  # seconds; the peers get what our own measurements leave
 METHOD = (
     "Weights are random. Tool calls are a replay: the pass widths of real replies, recorded on the CPU, with a real "
     "mask over a made-up vocabulary at each choice. It leaves out prompts, guessing drafts and parsing. "
@@ -41,11 +44,13 @@ class Effort(NamedTuple):
     repeats: int
     runs: int
     max_passes: int | None
+    client_counts: tuple[int, ...]  # beside one
+    other_shapes: tuple[str, ...]
 
 
 EFFORTS = {
-    "8b": Effort(1000, 128, 128, (1, 16, 1000), 2**31, 20, 5, None),
-    "tiny": Effort(5, 3, 3, (1,), 2**16, 1, 1, 2),
+    "8b": Effort(1000, 128, 128, (1, 16, 1000), 2**31, 20, 5, None, (8, 64), ("Qwen3.5-9B", "Qwen3-30B-A3B")),
+    "tiny": Effort(5, 3, 3, (1,), 2**16, 1, 1, 2, (), ()),
 }
 
 
@@ -55,15 +60,13 @@ def measure(shape: str, device: torch.device) -> Iterator[dict[str, Any]]:
     bandwidth = matmul.bandwidth(device, effort.copy_bytes, effort.repeats)
     decoder = random_llama.decoder(config, device)
     layout = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
-    cache = cuda.new_cache(num_blocks_for(CONTEXT), *layout, torch.bfloat16, device)
-    runner = padded_runner(decoder, cuda, cache, 1, CONTEXT)
-    vocabulary = Vocabulary(random_llama.tokenizer(config.vocab_size), config.vocab_size, [config.vocab_size - 1])
+    cache = cuda.new_cache(num_blocks_for(step.CONTEXT), *layout, torch.bfloat16, device)
+    runner = padded_runner(decoder, cuda, cache, 1, step.CONTEXT)
+    vocabulary = random_llama.vocabulary(config.vocab_size)
 
-    prompt_seconds, _ = step.median_decode(runner, vocabulary, effort.long_prompt, 2, effort.runs)
-    _, token_seconds = step.median_decode(runner, vocabulary, effort.short_prompt, effort.num_tokens, effort.runs)
     mean_context = effort.short_prompt + effort.num_tokens // 2
     bytes_read = _weight_bytes(decoder) + cache[0].nbytes // BLOCK_SIZE * mean_context
-    recording = json.loads(RECORDING.read_text())
+    recording = step.recording()
     replies = [{"passes": reply["passes"][: effort.max_passes]} for reply in recording["replies"][: effort.max_passes]]
     yield {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter",
@@ -72,13 +75,38 @@ def measure(shape: str, device: torch.device) -> Iterator[dict[str, Any]]:
         "method": METHOD,
         "recorded_with": recording["model"],
         "bandwidth_bytes_per_second": bandwidth,
-        "bandwidth_share": bytes_read / token_seconds / bandwidth,
+        **_decoding(runner, vocabulary, effort, bytes_read / bandwidth),
+    }
+    rates = {1: step.replay(runner, vocabulary, replies)}
+    yield {"tool_call_tokens_per_second": rates[1].tokens_per_second}
+    yield {"matmuls": matmul.compare(decoder, effort.row_counts, effort.repeats)}
+    for count in effort.client_counts:
+        cache = cuda.new_cache(count * num_blocks_for(step.CONTEXT), *layout, torch.bfloat16, device)
+        rates[count] = step.replay(padded_runner(decoder, cuda, cache, count, step.CONTEXT), vocabulary, replies, count)
+    yield {"clients": {count: each._asdict() for count, each in rates.items()}}
+    del decoder, runner, cache
+    for name in effort.other_shapes:
+        yield {name: measure_shape(name, device, effort, bandwidth)}
+
+
+def measure_shape(name: str, device: torch.device, effort: Effort, bandwidth: float) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = RandomCheckpoint(Path(folder), SHAPES[name], str(device))
+        runner = load_runner(checkpoint, str(device), True, Limits(max_batch=1, max_context=step.CONTEXT))
+        bytes_read = bytes_per_pass(checkpoint, effort.short_prompt + effort.num_tokens // 2)
+    vocabulary = random_llama.vocabulary(runner.vocabulary_size)
+    return {"path": runner.route.path} | _decoding(runner, vocabulary, effort, bytes_read / bandwidth)
+
+
+def _decoding(runner: Runner, vocabulary: Vocabulary, effort: Effort, least_seconds: float) -> dict[str, float]:
+    prompt_seconds, _ = step.median_decode(runner, vocabulary, effort.long_prompt, 2, effort.runs)
+    _, token_seconds = step.median_decode(runner, vocabulary, effort.short_prompt, effort.num_tokens, effort.runs)
+    return {
+        "bandwidth_share": least_seconds / token_seconds,
         "plain_tokens_per_second": 1 / token_seconds,
         "prompt_tokens": effort.long_prompt,
         "prompt_seconds": prompt_seconds,
     }
-    yield {"tool_call_tokens_per_second": step.replay(runner, vocabulary, replies)}
-    yield {"matmuls": matmul.compare(decoder, effort.row_counts, effort.repeats)}
 
 
 def _weight_bytes(decoder: Decoder) -> int:

@@ -11,6 +11,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from cgen.model.fused.decoder import Decoder
 from cgen.model.fused.rotation import Rotation
+from cgen_grammars import Vocabulary
 from cgen_kernels import cuda, reference
 from cgen_kernels.types import Attention, Matrix, Norm, Sublayer
 
@@ -44,6 +45,10 @@ def decoder(config: Any, device: torch.device) -> Decoder:
     frequencies = config.rope_parameters["rope_theta"] ** -np.linspace(0, 1, head_dim // 2, endpoint=False)
     rotation = Rotation(np.array([frequencies] * 2, np.float32), np.ones(len(frequencies), np.float32))
     return Decoder(embedding, sublayers, norm, head, rotation)
+
+
+def vocabulary(size: int) -> Vocabulary:
+    return Vocabulary(tokenizer(size), size, [size - 1])
 
 
 def tokenizer(size: int) -> Any:

@@ -1,29 +1,47 @@
-"""The whole step at batch 1: plain decoding through the loop, and a replay of recorded tool calls."""
+"""The whole step: plain decoding through the loop, and a replay of recorded tool calls."""
 
+import itertools
+import json
 import statistics
 import time
-from typing import Any
+from collections import deque
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cgen.core.batch import Batch
+from cgen.core.batch import Batch, Feed
 from cgen.core.blocks import num_blocks_for
+from cgen.core.cached_text import CachedText, Owner
 from cgen.core.request import Request
 from cgen.core.sample import Draw
 from cgen.core.sequence import Sequence
 from cgen.draft import Drafter
-from cgen.model.fused.runner import FusedRunner
+from cgen.model import Runner
 from cgen.runtime.loop import Loop
 from cgen.runtime.scheduler import Scheduler
 from cgen_grammars import Constraint, Prompt, Turn, Vocabulary, catalog, prepare_tools
+from cgen_kernels.types import MAX_UNSURE
 
+CONTEXT = 2048  # of each client
+CALLS_EACH = 4  # the least that a client makes
 SAMPLING = Request(temperature=0.6, top_p=0.9, seed=0, constrain=False)  # Llama 3.1's defaults
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "unit": {"enum": ["celsius", "fahrenheit"]}}
 TOOL = {"name": "get_forecast", "parameters": {"type": "object", "properties": PROPERTIES, "required": ["city"]}}
 CALL = {"name": "get_forecast", "arguments": {"city": "Santiago de Compostela", "days": 12, "unit": "celsius"}}
 
 
-def decode(runner: FusedRunner, vocabulary: Vocabulary, num_prompt: int, num_tokens: int) -> tuple[float, float]:
+class Rates(NamedTuple):
+    tokens_per_second: float
+    calls_per_second: float
+    p99_seconds: float  # of a call
+
+
+def recording() -> dict[str, Any]:
+    return json.loads(Path(__file__).with_name("recorded_passes.json").read_text())
+
+
+def decode(runner: Runner, vocabulary: Vocabulary, num_prompt: int, num_tokens: int) -> tuple[float, float]:
     """The seconds to the first token, and the mean for each later one. No drafts, masks or cached prefix."""
     scheduler = Scheduler(runner, 1, 0)
     loop = Loop(runner, scheduler, Drafter(vocabulary, runner.row_cost, False, remember=False))
@@ -37,26 +55,24 @@ def decode(runner: FusedRunner, vocabulary: Vocabulary, num_prompt: int, num_tok
     end = time.perf_counter()
     if sequence.error:
         raise sequence.error
+    loop.remove(sequence)
     assert sequence.meter.first_token
     return sequence.meter.first_token - start, (end - sequence.meter.first_token) / (num_tokens - 1)
 
 
-def median_decode(
-    runner: FusedRunner, vocabulary: Vocabulary, num_prompt: int, num_tokens: int, runs: int
-) -> list[float]:
+def median_decode(runner: Runner, vocabulary: Vocabulary, num_prompt: int, num_tokens: int, runs: int) -> list[float]:
     timings = [decode(runner, vocabulary, num_prompt, num_tokens) for _ in range(runs)]
     return [statistics.median(column) for column in zip(*timings, strict=True)]
 
 
-def replay(runner: FusedRunner, vocabulary: Vocabulary, replies: list[dict[str, Any]]) -> float:
-    """Tokens a second when each recorded pass runs at its own width and context, with a real mask for each choice.
+def replay(runner: Runner, vocabulary: Vocabulary, replies: list[dict[str, Any]], num_clients: int = 1) -> Rates:
+    """Each recorded pass runs at its own width and context, beside those of the other clients, with real masks.
 
     The masks follow one fixed call. As in the loop, a pass's last mask is filled while the device works.
     """
     dialect, turn = catalog.find("llama3_json"), Turn(prepare_tools([TOOL]))
     constraint, call = Constraint(vocabulary, dialect, turn), vocabulary.encode(dialect.render([CALL], turn.tools))
-    table, num_walked = np.arange(runner.num_blocks, dtype=np.int32)[None], 0
-    rng = np.random.default_rng(0)
+    rng, num_walked, states = np.random.default_rng(0), 0, runner.states
 
     def next_mask() -> np.ndarray:
         nonlocal num_walked
@@ -73,14 +89,38 @@ def replay(runner: FusedRunner, vocabulary: Vocabulary, replies: list[dict[str, 
             num_walked = 0
         return mask
 
-    start = time.perf_counter()
-    for reply in replies:
-        for context, num_rows, num_choices, _ in reply["passes"]:
-            masks: list[np.ndarray | None] = [next_mask() for _ in range(num_choices - 1)]
-            rows, tokens = np.arange(num_rows, dtype=np.int32), rng.integers(vocabulary.size, size=num_rows)
-            starts, blocks = np.array([0, num_rows], np.int32), table[:, : num_blocks_for(context + num_rows)]
-            hidden = runner.read(Batch(tokens.astype(np.int32), context + rows, starts, blocks, rows[-num_choices:]))
-            masks.append(next_mask())
-            draws = [Draw(SAMPLING.temperature, 0, SAMPLING.top_p, 0, (0, context, row), False) for row in rows]
-            runner.choose(hidden, masks, draws[:num_choices])
-    return sum(each[-1] for reply in replies for each in reply["passes"]) / (time.perf_counter() - start)
+    def feed(client: int, context: int, num_rows: int, num_choices: int) -> Feed:
+        first_block, end = client * num_blocks_for(CONTEXT), context + num_rows
+        blocks = list(range(first_block, first_block + num_blocks_for(end)))
+        # The recording does not say which rows were sure, so as few as possible are.
+        choices = [max(context, end - MAX_UNSURE) + 1, *range(end - num_choices + 2, end + 1)]
+        return Feed(client, rng.integers(vocabulary.size, size=num_rows).tolist(), context, blocks, choices)
+
+    num_calls = max(len(replies), CALLS_EACH * num_clients) if num_clients > 1 else len(replies)
+    waiting = deque(reply["passes"] for reply in itertools.islice(itertools.cycle(replies), num_calls))
+    num_tokens, no_text = (
+        sum(each[-1] for passes in waiting for each in passes),
+        CachedText(np.empty(0), (0, 0), 0, 0, Owner()),
+    )
+    running: dict[int, tuple[deque[list[int]], float]] = {}
+    start, seconds = time.perf_counter(), []
+    while waiting or running:
+        for client in [client for client in range(num_clients) if client not in running][: len(waiting)]:
+            running[client] = deque(passes := waiting.popleft()), time.perf_counter()
+            if states:  # as from a snapshot
+                states.begin(client, no_text)
+                states.restore(client, passes[0][0], 0)
+        batch = Batch.of([feed(client, *passes.popleft()[:3]) for client, (passes, _) in running.items()])
+        masks: list[np.ndarray | None] = [next_mask() for _ in batch.logit_rows[1:]]
+        hidden = runner.read(batch)
+        masks.append(next_mask())
+        draws = [
+            Draw(SAMPLING.temperature, 0, SAMPLING.top_p, 0, (0, len(seconds), row), False) for row in batch.logit_rows
+        ]
+        runner.choose(hidden, masks, draws)
+        for client in [client for client, (passes, _) in running.items() if not passes]:
+            seconds.append(time.perf_counter() - running.pop(client)[1])
+            if states:
+                states.end(client, no_text, 0)
+    total = time.perf_counter() - start
+    return Rates(num_tokens / total, num_calls / total, float(np.percentile(seconds, 99)))

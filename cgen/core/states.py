@@ -65,7 +65,7 @@ class StatePool:
             for mark in _marks(text):  # a long conversation must not push out the snapshot of its tools
                 self._find(text, mark)
 
-    def restore(self, key: int, num_tokens: int, state: np.ndarray | None = None) -> None:
+    def restore(self, key: int, num_tokens: int, state: Any = None) -> None:
         """Move a sequence on to `num_tokens`, with this `state` or else with the snapshot that `longest` found."""
         seat = self._seats[key]
         self._data[seat.state] = self._data[self._find(seat.text, num_tokens)] if state is None else state
