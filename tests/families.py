@@ -16,6 +16,7 @@ _ROUTED |= {"n_group": 2, "topk_group": 1}
 _LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
 _DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA_MIXTURE = _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "layer_types": ["mamba", "attention"]}
 _NEMOTRON = {"layers_block_type": ["mamba", "attention", "mlp"], "num_hidden_layers": 3, "chunk_size": 16}
 _NEMOTRON |= {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2}
@@ -37,7 +38,7 @@ _TEXT = {
     "minimax_m2": _LOCAL,
     "llama4_text": _LOCAL | {"intermediate_size_mlp": 96, "attention_chunk_size": WINDOW, "no_rope_layers": [1, 0]},
     "qwen3_5_text": _DELTA,
-    "qwen3_5_moe_text": _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_5_moe_text": DELTA_MIXTURE,
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
     "granitemoehybrid": _LOCAL | _MAMBA | {"shared_intermediate_size": 32},
     "jamba": _EXPERTS | {"attn_layer_period": 2, "attn_layer_offset": 1},

@@ -103,7 +103,8 @@ def replay(runner: Runner, vocabulary: Vocabulary, replies: list[dict[str, Any]]
         CachedText(np.empty(0), (0, 0), 0, 0, Owner()),
     )
     running: dict[int, tuple[deque[list[int]], float]] = {}
-    start, seconds = time.perf_counter(), []
+    seconds: list[float] = []
+    start = time.perf_counter()
     while waiting or running:
         for client in [client for client in range(num_clients) if client not in running][: len(waiting)]:
             running[client] = deque(passes := waiting.popleft()), time.perf_counter()

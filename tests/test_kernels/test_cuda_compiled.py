@@ -28,7 +28,7 @@ MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.:]+"
 PTX_TYPES = {FP8: "e4m3", torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
-@pytest.fixture(params=SHARED_KIB, ids="sm_{}".format)
+@pytest.fixture(params=[80, 89, 90, 100], ids="sm_{}".format)
 def capability(request):
     return request.param
 
@@ -154,9 +154,8 @@ def test_fp8_sums_leave_the_tensor_core_at_every_step(compile_launches):
         (torch.bfloat16, Attention(0, 32, 8, 128)),
         (torch.float16, Attention(0, 14, 2, 64, 4096, Norm(torch.empty(64), 1e-6), Norm(torch.empty(64), 1e-6))),
         (torch.float32, Attention(0, 9, 3, 64)),
-        (torch.bfloat16, Attention(0, 16, 4, 256, 8192, None, None, range(32), 0.1, 50.0, torch.empty(16), True, True)),
     ],
-    ids=["flagship", "normed and windowed", "fp32", "wide, with every setting"],
+    ids=["flagship", "normed and windowed", "fp32"],
 )
 def test_attention(compile_launches, capability, dtype, attention):
     cache = cuda.new_cache(1, 2, attention.num_kv_heads, attention.head_dim, dtype, torch.device("cpu"))
@@ -181,8 +180,19 @@ def test_recurrence(compile_launches, rule):
     assert len(kernels) == (1 if rule is Rule.CONVOLUTION else 3)
 
 
+@pytest.mark.parametrize("capability", [120], ids="sm_{}".format)
+def test_each_kernel_on_a_card_with_adas_tiles_and_overlapping_launches(compile_launches, capability):
+    test_matmul(compile_launches, capability, FP8, 28672, 4096, "gate_up", [1, 1000])
+    test_matmul(compile_launches, capability, torch.bfloat16, 128257, 4096, "head", [1])
+    test_attention(compile_launches, capability, torch.bfloat16, Attention(0, 32, 8, 128))
+    test_recurrence(compile_launches, Rule.DELTA)
+    test_sample(compile_launches)
+
+
 @pytest.mark.parametrize("capability", [card.HOPPER], ids="sm_{}".format)
-def test_the_rarer_settings_of_a_sublayer(compile_launches):
+def test_the_rarer_settings_of_a_sublayer(compile_launches, capability):
+    wide = Attention(0, 16, 4, 256, 8192, None, None, range(32), 0.1, 50.0, torch.empty(16), True, True)
+    test_attention(compile_launches, capability, torch.bfloat16, wide)
     matrix = replace(empty_matrix(512, 256, FP8, gated=True), max_input=9.0, has_binary_scales=True, has_gelu=True)
     x = torch.empty(1, 256)
     assert len(compile_launches(cuda.linear, x, matrix) + compile_launches(cuda.add_normed, x, Norm(x[0], 0.1), x)) == 3

@@ -26,7 +26,8 @@ def read_rotation(config: Any, kinds: list[str]) -> tuple[Rotation, list[range]]
     """For layers of these `kinds`, with the columns of each."""
     settings = config.rope_parameters or {}
     ways = [kind if kind in settings else None for kind in kinds]
-    frequencies, factors, columns, switch = np.empty((2, 0), np.float32), [], {}, None
+    factors: list[float] = []
+    frequencies, columns, switch = np.empty((2, 0), np.float32), {}, None
     for way in dict.fromkeys(ways):
         own = rope_settings(config, way or "")
         switch = own["original_max_position_embeddings"] if own.get("rope_type") == "longrope" else switch

@@ -16,6 +16,7 @@ PROJECTIONS = {
     Rule.DELTA: ("in_proj_z", "in_proj_qkv", "in_proj_b", "in_proj_a"),
     Rule.MAMBA: ("in_proj",),
 }
+INTERLEAVED = "in_proj_qkvz", "in_proj_ba"  # in place of those, Qwen3-Next has these, which list them head by head
 _OTHER_MODULES = {Rule.CONVOLUTION: {"conv"}, Rule.DELTA: {"conv1d", "norm"}, Rule.MAMBA: {"conv1d", "norm"}}
 # Each spelling of the taps, the heads, the key heads, and the widths of keys and of values.
 _SIZES = (
@@ -38,6 +39,8 @@ def setting(config: Any, *names: str, default: Any = None) -> Any:
 def rule_of(module: torch.nn.Module) -> Rule | None:
     """By the names of its parts. Only a trial shows whether it uses them as the kernels do."""
     names = {name for name, _ in module.named_children()} - {"act"}
+    if names.issuperset(INTERLEAVED):
+        names = names.difference(INTERLEAVED).union(PROJECTIONS[Rule.DELTA])
     return next((rule for rule in Rule if names == {*PROJECTIONS[rule], *_OTHER_MODULES[rule], "out_proj"}), None)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cgen.model.hf.recurrence import PROJECTIONS, read_recurrence, rule_of
+from cgen.model.hf.recurrence import INTERLEAVED, PROJECTIONS, read_recurrence, rule_of
 from cgen.model.packed.attention import Pass
 from cgen_kernels.types import Recurrence, Rule
 
@@ -17,10 +17,16 @@ class Recurrent(nn.Module):
     def __init__(self, stock: Any, config: Any, rule: Rule, layer: int) -> None:
         super().__init__()
         self.recurrence = read_recurrence(config, rule, layer, lambda name, _: stock.get_parameter(name).detach())
-        self.projections, self.out_proj = nn.ModuleList(map(stock.get_submodule, PROJECTIONS[rule])), stock.out_proj
+        self._split = getattr(stock, "fix_query_key_value_ordering", None)
+        names = INTERLEAVED if self._split else PROJECTIONS[rule]
+        self.projections, self.out_proj = nn.ModuleList(map(stock.get_submodule, names)), stock.out_proj
 
     def forward(self, hidden_states: Tensor, *_: Any, **options: Any) -> Tensor:
-        inputs = torch.cat([project(hidden_states[0]) for project in self.projections], dim=1)
+        parts = [project(hidden_states) for project in self.projections]
+        if self._split:
+            query, key, value, gate, *for_heads = self._split(*parts)
+            parts = [gate, query, key, value, *for_heads]
+        inputs = torch.cat([part[0].flatten(1) for part in parts], dim=1)
         if "calls" in options:  # while attention is recorded, each row sees only itself
             return self.out_proj(inputs[None, :, : self.recurrence.num_outputs])
         paged: Pass = options["paged"]

@@ -70,7 +70,7 @@ def _attend_twice(qkv: Tensor, settings: Attention, dtype: torch.dtype) -> tuple
     return attention.attend(qkv, settings, rows, cache.clone()), reference.attend(qkv, settings, rows, cache)
 
 
-def _recur_twice(x: Tensor, settings: Recurrence) -> list[Tensor]:
+def _recur_twice(x: Tensor, settings: Recurrence) -> tuple[Tensor, Tensor]:
     """In two passes. The second replays a row, and reads what the first has saved."""
     results = []
     for recur in (recurrence.recur, reference.recur):
@@ -81,7 +81,7 @@ def _recur_twice(x: Tensor, settings: Recurrence) -> list[Tensor]:
             starts = positions.new_tensor([0, len(x)])
             result = recur(x, settings, Rows(positions + turn * len(x), starts, starts[None], x, x, len(x), seats))
         results.append(result)
-    return results
+    return results[0], results[1]
 
 
 def _norm(x: Tensor) -> Norm:

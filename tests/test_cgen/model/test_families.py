@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import DynamicCache, PreTrainedTokenizerFast
 from transformers.models.granite import modeling_granite
@@ -14,10 +15,13 @@ from transformers.models.granite import modeling_granite
 import cgen
 import cgen.model.stock.runner
 import families
+from cgen.checkpoint import Checkpoint
 from cgen.cli.check import check
+from cgen.core.limits import Limits
+from cgen.model import load_runner
 from cgen.model.fused.families import FAMILIES
 from cgen.model.hf.runner import CHUNKS
-from tiny import FAN, ask, assert_valid, tool
+from tiny import FAN, ask, assert_valid, logits, tool
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CHUNK = CHUNKS[DEVICE]
@@ -26,8 +30,11 @@ FUSED |= {"qwen3_5", "qwen3_5_text", "lfm2"}
 DENSE = {"num_local_experts": 0, "attention_multiplier": 0.2, "residual_multiplier": 0.3}
 TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}<|endoftext|>{% endfor %}assistant: "
 QUESTIONS = ["Hi", "What is the tide?", "What is the time in Lima, and in Oslo?", string.ascii_letters * 6]
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-LONGROPE |= {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 40}
+LONGROPE = {  # as Phi-4-mini's config spells it
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4},
+    "partial_rotary_factor": 0.5,
+    "original_max_position_embeddings": 40,
+}
 SHARED_KEYS = {
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,
@@ -95,8 +102,10 @@ def test_each_family_writes_what_transformers_does(name, save):
         ("phimoe", {"sliding_window": 30, "num_local_experts": 4}, "packed"),  # only its mask knows of the window
         # Its queries grow with their position, which no short sequence shows.
         ("llama4_text", {"no_rope_layers": [0, 0], "floor_scale": 100}, "packed"),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}, "fused"),
         ("gemma2", {"attn_logit_softcapping": 0.5}, "packed"),
         ("granitemoehybrid", DENSE | {"position_embedding_type": "nope", "mamba_n_groups": 2}, "fused"),
+        ("qwen3_next", families.DELTA_MIXTURE, "packed"),
         ("lfm2", {"conv_L_cache": 5}, "stock"),
         ("mamba", {"state_size": 8}, "stock"),
     ],
@@ -108,7 +117,7 @@ def test_a_setting_that_changes_the_arithmetic_is_followed(name, settings, path,
 
 
 def test_a_rotation_that_changes_with_the_length_changes_for_the_whole_sequence(save, monkeypatch):
-    folder = save("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=40)
+    folder = save("phi3", **LONGROPE)
     with load(folder) as engine:
         assert engine.path == "fused"
         assert_as_transformers(engine, use_cache=False)  # the second question passes the switch as it is answered
@@ -157,7 +166,7 @@ def test_calls_are_valid_in_fp8_on_each_path(name, path, save):
         ("qwen3_5_text", {}),
         ("granitemoehybrid", DENSE),
         ("gemma3_text", {}),
-        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 40}),
+        ("phi3", LONGROPE),
     ],
 )
 def test_drafts_prefixes_and_batches_change_no_bit(name, settings, save):
@@ -177,6 +186,21 @@ def test_drafts_prefixes_and_batches_change_no_bit(name, settings, save):
     assert sum(reply.stats.drafted for reply in replies)
     cached = [reply.usage.cached_tokens for reply in replies]
     assert cached[0] == 0 < pieces.num_opening == cached[1] and cached[2] >= pieces.num_opening + 70
+
+
+def test_time_steps_that_a_checkpoint_leaves_unquantized_keep_a_hybrid_fused(save, tmp_path_factory):
+    source, folder = save("qwen3_5_text"), tmp_path_factory.mktemp("steps")
+    quantize = pytest.importorskip("cgen.quantize").quantize  # a GPU machine may lack compressed-tensors
+    tensors = load_file(file := quantize(source, folder / "fp8") / "model.safetensors")
+    for name in (f"model.layers.0.linear_attn.in_proj_{part}.weight" for part in "ab"):
+        tensors[name] = tensors[name].float() * tensors.pop(f"{name}_scale")
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
+    limits = Limits(threads=1, kv_memory=2**24)
+    fused, packed = (
+        load_runner(Checkpoint(str(file.parent)), DEVICE, True, limits, path) for path in ("fused", "packed")
+    )
+    assert (fused.route.path, packed.route.path) == ("fused", "packed")
+    torch.testing.assert_close(logits(fused, [5, 6, 7]), logits(packed, [5, 6, 7]), atol=0.05, rtol=0)
 
 
 def test_a_batch_changes_no_probability_on_the_stock_path(save):
@@ -199,10 +223,10 @@ def test_logits_are_right_after_going_back_to_resample(name, save, tokenizer):
     assert_valid(reply, [picky])
     tokens = [token.id for token in reply.tokens]
     with torch.no_grad():
-        logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 :]
+        expected = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 :]
     place = max(place for place, token in enumerate(reply.tokens) if token.bytes.isdigit())
     best = reply.logprobs[place].top_logprobs
-    first, second = logits[place, tokenizer.convert_tokens_to_ids([entry.token for entry in best])].tolist()
+    first, second = expected[place, tokenizer.convert_tokens_to_ids([entry.token for entry in best])].tolist()
     assert best[0].logprob - best[1].logprob == pytest.approx(first - second, abs=2e-3)
 
 

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 import cgen
 import tiny
 import variants
+from bench.gpu.random_llama import tokenizer
 from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.weights import Weights
 from cgen.core.limits import Limits
@@ -64,11 +65,11 @@ def prose(smollm2_tokenizer):
 
 
 @pytest.fixture(scope="module")
-def random_folder(tmp_path_factory, smollm2_tokenizer):
+def random_folder(tmp_path_factory):
     """Its keys and values are 192 wide, so they end in half a block."""
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 6, "num_key_value_heads": 3}
     sizes |= {"head_dim": 64, "vocab_size": 512, "initializer_range": 0.04}
-    return tiny.save(tmp_path_factory.mktemp("random"), smollm2_tokenizer, "qwen3", **sizes)
+    return tiny.save(tmp_path_factory.mktemp("random"), tokenizer(300), "qwen3", **sizes)
 
 
 @pytest.fixture(scope="module", params=["smollm2_dynamic", "smollm2_mixed", *VARIANTS])
@@ -144,12 +145,12 @@ def test_quantizing_while_loading_gives_the_checkpoints_logits(tiny_folder, tiny
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_writes_transformers_greedy_tokens(family, tmp_path, smollm2_tokenizer):
+def test_each_family_writes_transformers_greedy_tokens(family, tmp_path):
     model_type, settings = FAMILIES[family]
-    folder = tiny.save(tmp_path, smollm2_tokenizer, model_type, torch.float32, **settings)
+    folder = tiny.save(tmp_path, tokenizer(1000), model_type, torch.float32, **settings)
     model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
-    messages = tiny.ask("One, two, three. " * 60)
-    with cgen.Engine(folder, quantize=False) as engine:
+    messages = tiny.ask("One, two, three. " * 24)
+    with cgen.Engine(folder, quantize=False, dialect="hermes", chat_template="{{ messages[-1].content }}") as engine:
         prompt = torch.tensor([engine.render(messages).token_ids])
         reply = engine.generate(messages, constrain=False, max_tokens=24)
     expected = model.generate(prompt, max_new_tokens=24, do_sample=False)[0, prompt.shape[1] :]
@@ -160,7 +161,7 @@ def test_each_family_writes_transformers_greedy_tokens(family, tmp_path, smollm2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_runs_unquantized(dtype, tmp_path, smollm2_tokenizer):
-    folder, tokens = tiny.save(tmp_path, smollm2_tokenizer, dtype=dtype), torch.arange(100, 164)[None]
+def test_half_precision_runs_unquantized(dtype, tmp_path):
+    folder, tokens = tiny.save(tmp_path, tokenizer(1000), dtype=dtype), torch.arange(100, 164)[None]
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
     assert compare(load(folder, False), model, tokens)[0] < 1e-3
