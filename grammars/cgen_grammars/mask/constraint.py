@@ -1,13 +1,14 @@
 """Follow one turn's grammar, token by token."""
 
 import contextlib
+import functools
 import re
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from cgen_grammars.errors import GrammarError, RequestError
 from cgen_grammars.mask.grammar import NO_FORCING, build_grammar
@@ -37,6 +38,19 @@ _MAX_SECONDS_BEHIND = 0.15
 _FAILURE_STEPS = 400_000  # a compile that fails may have used all its fuel
 _LOOSENING_STEPS = 50_000  # other requests wait for it
 _BYTES_PER_STEP = 64  # the matcher's limits are for one step
+_MAX_KEPT_LENGTH = 50_000  # characters of a grammar whose matcher is kept; its memory cannot be measured
+
+
+@functools.lru_cache(maxsize=8)
+def _unused_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+
+
+def _new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """A copy takes a small part of the time of compiling, which is most of what known tools would cost."""
+    if len(grammar) > _MAX_KEPT_LENGTH:
+        return _unused_matcher.__wrapped__(tokenizer, grammar)
+    return _unused_matcher(tokenizer, grammar).deep_copy()
 
 
 class Constraint:
@@ -189,7 +203,7 @@ class Constraint:
         if grammar == self._grammar:
             return False
         spend(len(grammar) // 3)
-        self._matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        self._matcher = _new_matcher(self._tokenizer, grammar)
         self._grammar = grammar
         spend(_FAILURE_STEPS * self._matcher.is_error())
         return True
