@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ ROWS = ("regex", "card", "transformers", "outlines")
 MODES = ("cold", "cached")
 UNTIMED = Condition("cached", 0.0)
 TEXT_TOKENS = 48  # enough to judge most replies in text
+NUM_AT_ONCE = 12  # conversations; a batch changes no token
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -133,15 +135,19 @@ def converse(side: Side, task: Conversation, sampling: Sampling) -> Outcome:
 
 
 def run_conversations(options: argparse.Namespace) -> Path:
-    """Nothing is timed, so the rows share one engine and its cache."""
+    """Nothing is timed, so the rows share one engine, its cache and its batches."""
     tasks = conversations.load(options.kinds, options.per_kind, options.tuning)
     rows = dict.fromkeys(["cgen", *options.rows])
     run = open_run(options)
     journal, sampling = run.journal, run.sampling
     if left := [task for task in tasks if not journal.get(UNTIMED, task.key).keys() >= rows.keys()]:
-        with engine_loader(options)(disk_prefixes="none") as engine:
-            for task in tqdm(left, total=len(tasks), initial=len(tasks) - len(left), unit="request"):
-                outcomes = {row: converse(Cgen(engine, constrain=row == "cgen"), task, sampling) for row in rows}
+        with engine_loader(options)(disk_prefixes="none") as engine, ThreadPoolExecutor(NUM_AT_ONCE) as pool:
+
+            def answer(task: Conversation) -> dict[str, Outcome]:
+                return {row: converse(Cgen(engine, constrain=row == "cgen"), task, sampling) for row in rows}
+
+            answers = zip(left, pool.map(answer, left), strict=True)
+            for task, outcomes in tqdm(answers, total=len(tasks), initial=len(tasks) - len(left), unit="request"):
                 journal.add(UNTIMED, task.key, outcomes)
     replies = [
         {"id": task.id, "kind": task.kind, "row": row, "verdict": verdicts.verdict(task, outcome)} | asdict(outcome)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import queue
@@ -21,9 +22,11 @@ from cgen.defaults import DEFAULT
 from cgen.draft import Drafter
 from cgen.errors import BusyError, ClosedError, ModelError, as_exception
 from cgen.model import load_runner
+from cgen.review.retelling import Retelling
 from cgen.runtime import Job, Load, Loop, LoopWorker, Scheduler, Worker, require_unforked, start_check
 from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabulary, catalog, prepare_tools
 from cgen_grammars.errors import ContextLengthError
+from cgen_grammars.prompt.messages import message_list
 from cgen_kernels.types import BLOCK_SIZE
 
 if TYPE_CHECKING:
@@ -229,6 +232,7 @@ class Engine:
         request = Request.parse(options, self._defaults)
         if max(request.logit_bias, default=0) >= self._vocabulary.size:
             raise RequestError(f"logit_bias: token ids end at {self._vocabulary.size - 1}")
+        messages, tools = message_list(messages), prepare_tools(tools)
         prompt = self._render(messages, tools, request, self.max_context)
         room = self.max_context - len(prompt.token_ids)
         if room < 1:
@@ -237,8 +241,12 @@ class Engine:
                 "with the reply; shorten the messages or give fewer tools"
             )
         max_tokens = min(room, request.token_limit or room)
+        retelling = Retelling(messages, functools.partial(request.retold, self._prompter, tools), self.max_context)
         try:
-            sequence = Sequence(request, prompt, self._vocabulary, self._stop_ids, max_tokens, start, start_check)
+            sequence = Sequence(
+                request, prompt, self._vocabulary, self._stop_ids, max_tokens, start, start_check, retelling,
+                can_peek=self.path != "upstream",
+            )  # fmt: skip
             self._admit(sequence)
             return sequence
         except (Exception, KeyboardInterrupt, SystemExit):

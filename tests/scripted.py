@@ -17,7 +17,7 @@ def play(script, tools=(), question="", dialect="hermes", reasoning="off", reads
     sequence = Sequence(request, prompt, vocabulary, frozenset([STOP]), request.token_limit or 20_000, 0)
     while not sequence.is_finished:
         written = bytes(sequence.tokens[1:])
-        text = script(written, len(sequence.rewinds)).encode()
+        text = script(written, sequence.meter.num_resamples).encode()
         assert text.startswith(written)
         sequence.commit(Pick(text[len(written)] if text != written else STOP, "sampled"))
     sequence.meter.end = 1

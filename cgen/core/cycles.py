@@ -25,27 +25,30 @@ class CycleWatch:
         self._prompt, self._turn, self._vocabulary = prompt, turn, vocabulary
         self._loop: list[int] = []
 
-    def loop_length(self, tokens: list[int], attempt: int) -> int:
-        """The tokens of the loop that the output ends in, or 0. Each attempt may repeat for longer, in case it must."""
-        if attempt and self._loop:  # a freer draw roughens a loop, but keeps to its words
+    def loop_length(self, tokens: list[int], attempt: int, is_cut: bool = False) -> int:
+        """The tokens of the loop that the output ends in, or 0. Each attempt may repeat for longer, in case it must.
+
+        An output that `is_cut` here would be lost anyway, so three repeats are enough.
+        """
+        if attempt and self._loop and not is_cut:  # a freer draw roughens a loop, but keeps to its words
             words, length = set(self._loop), len(self._loop) * (attempt + 1)
             is_same = sum(token in words for token in tokens[-length:]) >= _SAME_SHARE * length
             return length if is_same and len(tokens) >= length else 0
         spellings = list(map(self._vocabulary.token_bytes, tokens[-_REACH:]))
-        num_bytes = _loop_bytes(b"".join(spellings), self._prompt, self._turn)
+        num_bytes = _loop_bytes(b"".join(spellings), self._prompt, self._turn, is_cut)
         sizes = itertools.accumulate(map(len, reversed(spellings)))
         length = next((count for count, size in enumerate(sizes) if size > num_bytes), 0)
         self._loop = tokens[len(tokens) - length :]
         return length
 
 
-def _loop_bytes(output: bytes, prompt: Prompt, turn: Turn) -> int:
+def _loop_bytes(output: bytes, prompt: Prompt, turn: Turn, is_cut: bool) -> int:
     """Repeats are data if the prompt holds as many, or if the question or a schema names so large a count."""
     end = output.rfind(output[-_PROBE_BYTES:], -_SEARCHED_BYTES, -1)
     if end < 0:
         return 0
     unit = output[end + _PROBE_BYTES :]
-    num_repeats = max(MIN_REPEATS, MIN_BYTES // len(unit))
+    num_repeats = 3 if is_cut else max(MIN_REPEATS, MIN_BYTES // len(unit))
     if not output.endswith(unit * num_repeats):
         return 0
     schemas = json.dumps([turn.answer_schema, *(tool.parameters for tool in turn.tools)], default=str)

@@ -107,6 +107,10 @@ class Request(BaseModel):
             **limits,
         )
 
+    def retold(self, prompter: Prompter, tools: Iterable[Any], messages: list[Any], **options: Any) -> Prompt:
+        """The prompt for other messages and options."""
+        return self.model_copy(update=options).render(prompter, messages, tools)
+
     def reasoning_budget(self, prompt: Prompt, turn: Turn, max_tokens: int) -> int:
         """The tokens of reasoning after which it is closed."""
         budget = self.thinking_token_budget

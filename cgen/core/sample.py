@@ -32,6 +32,7 @@ class Draw(NamedTuple):
     min_p: float
     key: tuple[int, int, int]
     needs_logits: bool  # on the host, for penalties or log probabilities
+    is_peek: bool = False  # made without the mask, to see what the model means
 
     @classmethod
     def of(cls, request: Request, attempt: int, key: tuple[int, int, int]) -> Self:

@@ -1,12 +1,14 @@
 """What one request has written so far. Only its own methods change that."""
 
 import functools
+import itertools
 import secrets
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,11 +18,17 @@ from cgen.core.request import Request
 from cgen.core.sample import RESAMPLE_TEMPERATURES, Draw, Pick
 from cgen.core.transcript import Transcript
 from cgen.errors import ClosedError, InvalidCallError
+from cgen.review import quotes
+from cgen.review.leeway import loosened
+from cgen.review.retelling import Retelling
+from cgen.review.reviewer import Retry, Reviewer
 from cgen_grammars import Constraint, Event, Parser, Prompt, Submit, Turn, Vocabulary
+from cgen_grammars.prompt import wording
 
 Ending = Literal["stop", "length"]
 _CYCLE_STRIDE = 16  # tokens between looks for a loop
 _CYCLE_RESAMPLES = 2  # a still freer draw would end a loop with nonsense
+_REFUSAL_TOKENS = 32  # within which a stock refusal shows
 
 
 @dataclass
@@ -28,11 +36,22 @@ class Meter:
     """What a request has cost. Times are `time.perf_counter` readings."""
 
     start: float
+    num_prompt: int  # of the request as it was made
     first_token: float | None = None
     end: float | None = None
     in_model: float = 0.0  # seconds spent on the model's passes and KV cache
     num_passes: int = 0  # that picked a token
     num_reused: int = 0  # prompt tokens that came from the prefix cache
+    num_resamples: int = 0
+
+
+class _Setting(NamedTuple):
+    """What one attempt at the reply is made under."""
+
+    prompt: Prompt
+    turn: Turn
+    masked_turn: Turn
+    constraint: Constraint | None
 
 
 class Sequence:
@@ -45,30 +64,34 @@ class Sequence:
         max_tokens: int,
         start: float,
         submit: Submit | None = None,
+        retelling: Retelling | None = None,
+        can_peek: bool = True,
     ) -> None:
-        """`submit` runs the check of a finished call elsewhere. Until it is done, the sequence has a `check`."""
-        self.request, self.prompt, self.turn = request, prompt, request.turn(prompt)
-        self.vocabulary, self.max_tokens, self.meter = vocabulary, max_tokens, Meter(start)
-        self.constraint = Constraint(vocabulary, prompt.dialect, self.turn) if request.constrain else None
+        """`submit` runs slow work elsewhere, such as the check of a call. Until that is done, there is a `check`."""
+        self.request, self.vocabulary, self.max_tokens = request, vocabulary, max_tokens
+        self.meter, turn = Meter(start, len(prompt.token_ids)), request.turn(prompt)
+        self._reviewer = Reviewer(prompt, turn, retelling if request.constrain else None)
+        self.prompt, self.turn, self.masked_turn, self.constraint = self._setting(prompt, turn)
         self.tokens, self.num_prompt = list(prompt.token_ids), len(prompt.token_ids)
         self.picks: list[Pick] = []  # one for each token after the prompt, and one for the stop token
-        self.rewinds: list[int] = []  # the number of tokens that each resample went back to
+        self.rewinds: list[int] = []  # the number of tokens that stayed, each time that some were taken back
         self.finish_reason: Ending | None = None
         self.error: BaseException | None = None
-        self._stop_ids = stop_ids
+        self.peek: Callable[[Sequence, Pick], None] | None = None  # takes the next pick, which is made with no mask
+        self._stop_ids, self._submit, self._can_peek = stop_ids, submit, can_peek and request.constrain
+        self._max_context = retelling.max_context if retelling else self.num_prompt + max_tokens
         # A greedy request draws only to resample, and should then still repeat.
         self._seed = request.seed if request.seed is not None else secrets.randbits(64) if request.temperature else 0
         self._attempt = 0  # at the call being written
-        self._call_start = 0  # the output index of the token that began the latest call
+        # Output indices: after the latest reasoning, text or call; of the token that named the latest call.
+        self._reasoning_end = self._said_end = self._call_start = 0
         self._num_taken = 0  # events
-        self._reasoning_end = 0  # the output index after its closer
         self._cycles, self._next_look = CycleWatch(prompt, self.turn, vocabulary), _CYCLE_STRIDE
         self._reasoning_left = self._reasoning_budget = request.reasoning_budget(prompt, self.turn, max_tokens)
         self._queued: deque[Pick] = deque()
         self._ending: Ending | None = None  # told to the parser, whose last check may yet fail
-        self.transcript = Transcript(
-            functools.partial(Parser, prompt.dialect, self.turn, vocabulary), request.stop, submit
-        )
+        self._pending: tuple[Future[Any], Callable[[Sequence, Any], None]] | None = None
+        self.transcript = self._new_transcript()
         self._proceed()
 
     @property
@@ -78,7 +101,7 @@ class Sequence:
     @property
     def check(self) -> Future[Any] | None:
         """What the sequence waits for before it can `resume`."""
-        return self.transcript.parser.pending
+        return self._pending[0] if self._pending else self.transcript.parser.pending
 
     def cached_text(self) -> CachedText:
         cuts, num_public, num_opening = self.prompt.pieces
@@ -87,19 +110,26 @@ class Sequence:
 
     def draw(self, num_ahead: int = 0) -> Draw:
         """For the pick that comes `num_ahead` tokens after the next."""
-        return Draw.of(
-            self.request, self._attempt, (self._seed % 2**64, len(self.picks) + num_ahead, len(self.rewinds))
-        )
+        key = self._seed % 2**64, len(self.picks) + num_ahead, len(self.rewinds)
+        draw = Draw.of(self.request, self._attempt, key)
+        return draw._replace(temperature=0.0, is_peek=True) if self.peek else draw
 
     def take_events(self) -> list[Event]:
-        events = self.transcript.events[self._num_taken :]
+        """The events that stand."""
+        events, text = self.transcript.events[self._num_taken :], self._opening_text()
+        is_held = self._reviewer.suspect or (text and any(each.startswith(text) for each in wording.STOCK_REFUSALS))
+        if is_held and not self.is_finished:
+            events = list(itertools.takewhile(lambda event: event.kind not in ("text", "call_end"), events))
         self._num_taken += len(events)
         return events
 
     def commit(self, pick: Pick) -> None:
         """Accept the model's pick and all that the grammar forces after it."""
         self.meter.first_token = self.meter.first_token or time.perf_counter()
-        if pick.token in self._stop_ids:
+        if peek := self.peek:
+            self.peek = None
+            peek(self, pick)
+        elif pick.token in self._stop_ids:
             self.picks.append(pick)
             self._end("stop")
         else:
@@ -107,7 +137,11 @@ class Sequence:
         self._proceed()
 
     def resume(self) -> None:
-        self._note(self.transcript.resume())
+        if pending := self._pending:
+            self._pending = None
+            pending[1](self, pending[0].result())
+        else:
+            self._note(self.transcript.resume())
         self._proceed()
 
     def fail(self, error: BaseException) -> None:
@@ -123,82 +157,201 @@ class Sequence:
 
     def _proceed(self) -> None:
         """Go on until the model must pick."""
-        while not self.is_finished and not self.check:
+        while not self.is_finished and not self.check and not self.peek:
             if self.constraint and self.transcript.error:
-                error = self.transcript.error
-                if not self._resample(0 if error.call_index is None else self._call_start):
-                    raise InvalidCallError(f"{error.text} (attempts: {self._attempt + 1})")
+                self._mend(self.transcript.error)
+            elif self._reviewer.suspect:
+                self._start(self._reviewer.question, Sequence._ask)
+            elif self._opening_text().startswith(wording.STOCK_REFUSALS):
+                self._retry(self._reviewer.in_words(without_tools=True), 0)
             elif self._ending == "stop" and self._is_empty():
-                self._ask_for_words()
+                self._retry(self._reviewer.in_words(without_tools=self._reviewer.may_refuse), self._reasoning_end)
             elif self._ending:
                 self.finish_reason = "stop" if self.transcript.is_stopped else self._ending
             elif self.transcript.is_stopped or (self.constraint and self.constraint.is_complete):
                 self._end("stop")
             elif len(self.picks) >= self.max_tokens:
-                self._end("length")
+                if not self.constraint or not self._break_cycle(is_cut=True):
+                    self._end("length")
             elif self._queued:
                 self._take(self._queued.popleft())
-            elif closer := self._overdue_closer():
-                self._queued.extend(Pick(token, "forced") for token in closer)
-            elif self.constraint and (forced := self.constraint.forced_tokens()):
-                self._queued.extend(Pick(token, "forced") for token in forced)
+            elif forced := self._overdue_closer() or (self.constraint and self.constraint.forced_tokens()):
+                self._force(forced)
             elif self.constraint and len(self.picks) >= self._next_look:
                 self._break_cycle()
             else:
                 return
+
+    def _force(self, tokens: list[int]) -> None:
+        self._queued.extend(Pick(token, "forced") for token in tokens)
+
+    def _tokenize(self, text: bytes) -> list[int]:
+        return self.vocabulary.mask_tokenizer(self.prompt.dialect.texts).tokenize_bytes(text)
+
+    @property
+    def _answer_opener(self) -> str:
+        return marked.open if (marked := self.prompt.dialect.answer) and not marked.optional else ""
 
     def _overdue_closer(self) -> list[int]:
         """The tokens that end the reasoning, once its budget is spent and a character is whole."""
         dialect = self.prompt.dialect
         if self._reasoning_left > 0 or not dialect.reasoning or not self.transcript.parser.is_reasoning:
             return []
-        closer = self.vocabulary.mask_tokenizer(dialect.texts).tokenize_str(dialect.reasoning.close)
+        closer = self._tokenize(dialect.reasoning.close.encode())
         return closer if not self.constraint or self.constraint.num_allowed(closer) == len(closer) else []
 
     def _take(self, pick: Pick) -> None:
         if self.constraint:
             self.constraint.advance([pick.token])
         if self.transcript.parser.is_reasoning:
-            self._reasoning_left, self._reasoning_end = self._reasoning_left - 1, len(self.picks) + 1
+            self._reasoning_left -= 1
+            self._reasoning_end = self._said_end = len(self.picks) + 1
         self.tokens.append(pick.token)
         self.picks.append(pick)
-        self._note(self.transcript.feed(pick.token))
-
-    def _note(self, events: list[Event]) -> None:
-        for event in events:
-            if event.kind == "call_start" and not self._ending:
-                self._call_start = len(self.picks) - 1
-            elif event.kind == "call_end":
-                self._attempt = 0
+        events = self.transcript.feed(pick.token)
+        self._note(events)
+        if self._can_peek and pick.origin != "forced" and self._may_be_inner_quote(pick, events):
+            self.peek = Sequence._follow_quote
 
     def _end(self, reason: Ending) -> None:
         self._ending = reason
-        self.transcript.finish(truncated=reason == "length")
+        self._note(self.transcript.finish(truncated=reason == "length"))
+
+    def _note(self, events: list[Event]) -> None:
+        """`events` are the transcript's latest."""
+        for index, event in enumerate(events, -len(events)):
+            if event.kind == "call_start" and not self._ending:
+                self._call_start = len(self.picks) - 1
+            elif event.kind in ("text", "reasoning") and not self.transcript.error:
+                self._said_end = len(self.tokens) - self.num_prompt
+            elif call := event.tool_call:
+                picks = self.picks[self._said_end :]
+                confidence = min((pick.probability for pick in picks), default=1.0) * (not self._reviewer.is_steered)
+                self.transcript.events[index] = replace(event, tool_call=replace(call, confidence=confidence))
+                if self._can_peek and not self._said_end:
+                    pieces = [(self.vocabulary.token_bytes(pick.token), pick.probability) for pick in picks]
+                    self._reviewer.look_at(call.function, pieces)
+                self._attempt, self._said_end = 0, len(self.tokens) - self.num_prompt
 
     def _is_empty(self) -> bool:
         if not self.constraint or self.turn.must_speak or self.turn.continues or self.transcript.is_stopped:
             return False
-        return not any(event.kind in ("text", "call_end") for event in self.transcript.events)
+        return not self.transcript.has("text", "call_end")
 
-    def _ask_for_words(self) -> None:
-        """A model that ends at once, or writes an empty list of calls, goes back to answer in text."""
-        self.turn = Turn(reasoning=self.turn.reasoning, must_speak=True)
-        constraint = Constraint(self.vocabulary, self.prompt.dialect, self.turn)
-        reasoning = self.tokens[self.num_prompt : self.num_prompt + self._reasoning_end]
-        if self._go_back(constraint.advance_while_allowed(reasoning)):
-            self.constraint = constraint
+    def _opening_text(self) -> str:
+        """The text so far, while it may be a stock refusal."""
+        return self.transcript.text if len(self.picks) < _REFUSAL_TOKENS and self._reviewer.may_refuse else ""
 
-    def _break_cycle(self) -> None:
+    # Peeks
+
+    def _may_be_inner_quote(self, pick: Pick, events: list[Event]) -> bool:
+        token = self.vocabulary.token_bytes(pick.token)
+        if not token.endswith((b'"', b"'")) or not events or events[-1].kind != "arguments":
+            return False
+        has_ended = events[-1].text.endswith('"')
+        return has_ended and quotes.may_be_inner(token, self.transcript.latest_call.arguments, self.prompt.question)
+
+    def _follow_quote(self, pick: Pick) -> None:
+        """If the model goes on with the string, the quote that closed it is written again with a backslash."""
+        assert self.constraint
+        if pick.token in self._stop_ids or not quotes.goes_on(self.vocabulary.token_bytes(pick.token)):
+            return
+        quoting = self.vocabulary.token_bytes(last := self.tokens[-1])
+        escaped = self._tokenize(quoting[:-1] + b"\\" + quoting[-1:])
+        self.constraint.rollback(1)
+        can_escape = self.constraint.num_allowed(escaped) == len(escaped)
+        self.constraint.advance([last])
+        if can_escape and self._go_back(len(self.picks) - 1, is_resample=False):
+            self._force(escaped)
+
+    def _ask(self, question: Prompt | None) -> None:
+        """Put the reply aside for the one token that answers the reviewer's question."""
+        if not question:
+            self._reviewer.suspect = None
+            return
+        self.peek = functools.partial(Sequence._hear, prompt=self.prompt)
+        self._move(question, self._tokenize(self._answer_opener.encode()))
+
+    def _hear(self, answer: Pick, prompt: Prompt) -> None:
+        self._move(prompt, [pick.token for pick in self.picks if pick.token not in self._stop_ids])
+        if retry := self._reviewer.after_answer(self.vocabulary.token_bytes(answer.token), answer.probability):
+            self._retry(retry, 0)
+
+    # Going back
+
+    def _mend(self, error: Event) -> None:
+        """A call or a JSON answer has failed its check."""
+        is_call, transcript = error.call_index is not None, self.transcript
+        step = is_call and self._reviewer.after_fault(transcript.latest_call, error.text, transcript.has("call_end"))
+        if isinstance(step, Retry):
+            self._retry(step, self._said_end)
+        elif step == "cut" and self._go_back(self._said_end):
+            self._end("length")
+        elif not self._resample(self._said_end if is_call else 0):
+            raise InvalidCallError(f"{error.text} (attempts: {self.meter.num_resamples + 1})")
+
+    def _retry(self, retry: Retry, num_kept: int) -> None:
+        has_gone_back = self._go_back(num_kept)
+        assert has_gone_back, "nothing after the latest text or call has been handed out"
+
+        def build() -> _Setting:
+            prompt = retry.prompt()
+            prompt = prompt if prompt and len(prompt.token_ids) + num_kept < self._max_context else self.prompt
+            must_speak = retry.turn.must_speak and not self.transcript.has("text")
+            return self._setting(prompt, replace(retry.turn, reasoning=prompt.reasoning, must_speak=must_speak))
+
+        self._start(build, functools.partial(Sequence._adopt, opening=retry.opening))
+
+    def _start(self, work: Callable[[], Any], then: Callable[["Sequence", Any], None]) -> None:
+        """Render or compile away from the loop, where other sequences go on."""
+        if self._submit:
+            self._pending = self._submit(work), then
+        else:
+            then(self, work())
+
+    def _setting(self, prompt: Prompt, turn: Turn) -> _Setting:
+        if not self.request.constrain:
+            return _Setting(prompt, turn, turn, None)
+        masked = loosened(turn, self._reviewer.leeway)
+        return _Setting(prompt, turn, masked, Constraint(self.vocabulary, prompt.dialect, masked))
+
+    def _adopt(self, setting: _Setting, opening: str) -> None:
+        assert setting.constraint
+        output = self.tokens[self.num_prompt :]
+        if setting.constraint.advance_while_allowed(output) < len(output):  # the last token of text began a call
+            self._end("length")
+            return
+        prompt, self.turn, self.masked_turn, self.constraint = setting
+        self._move(prompt, output)
+        self.transcript = self.transcript if output else self._new_transcript()
+        self.max_tokens = min(self.max_tokens, self._max_context - self.num_prompt)
+        if opening:
+            tokens = self._tokenize((self._answer_opener + opening).encode())
+            self._force(tokens[: setting.constraint.num_allowed(tokens)])
+
+    def _new_transcript(self) -> Transcript:
+        parser = functools.partial(Parser, self.prompt.dialect, self.turn, self.vocabulary)
+        return Transcript(parser, self.request.stop, self._submit)
+
+    def _move(self, prompt: Prompt, output: list[int]) -> None:
+        tokens = prompt.token_ids + output
+        pairs = enumerate(zip(self.tokens, tokens, strict=False))
+        num_same = next((index for index, (old, new) in pairs if old != new), min(len(tokens), len(self.tokens)))
+        self.rewinds.append(max(num_same, 1))
+        self.prompt, self.tokens, self.num_prompt = prompt, tokens, len(prompt.token_ids)
+
+    def _break_cycle(self, is_cut: bool = False) -> bool:
         """Sample again a call or JSON answer that is stuck in a loop. Where that cannot help, cut the reply."""
         self._next_look, parser = len(self.picks) + _CYCLE_STRIDE, self.transcript.parser
         if not parser.is_calling and (self.turn.answer_schema is None or parser.is_reasoning):
-            return
+            return False
         start = self._call_start if parser.is_calling else 0
         first = self.num_prompt + (start if self._attempt else 0)  # a first attempt may go on a loop of whole calls
-        if length := self._cycles.loop_length(self.tokens[first:], self._attempt):
+        if length := self._cycles.loop_length(self.tokens[first:], self._attempt, is_cut):
             spans_calls = length > len(self.picks) - start
             if spans_calls or self._attempt >= _CYCLE_RESAMPLES or not self._resample(start):
                 self._end("length")
+        return bool(length)
 
     def _resample(self, num_kept: int) -> bool:
         """Go back to where a call or the answer began, to draw more freely, unless no attempt is left."""
@@ -206,7 +359,7 @@ class Sequence:
         self._attempt += may_go_on
         return may_go_on
 
-    def _go_back(self, num_kept: int) -> bool:
+    def _go_back(self, num_kept: int, is_resample: bool = True) -> bool:
         assert self.constraint
         transcript = self.transcript.replay(pick.token for pick in self.picks[:num_kept])
         num_events = len(transcript.events)
@@ -221,8 +374,9 @@ class Sequence:
         self.constraint.rollback(len(self.tokens) - self.num_prompt - num_kept)
         del self.tokens[self.num_prompt + num_kept :], self.picks[num_kept:]
         self.rewinds.append(len(self.tokens))
+        self.meter.num_resamples += is_resample
         self._queued.clear()
         if not num_kept:
             self._reasoning_left, self._reasoning_end = self._reasoning_budget, 0
-        self._ending, self._next_look = None, num_kept + _CYCLE_STRIDE
+        self._ending, self._next_look, self._said_end = None, num_kept + _CYCLE_STRIDE, min(self._said_end, num_kept)
         return True

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from cgen_grammars import Event, Parser, Submit
+from cgen_grammars import Event, Function, Parser, Submit
 
 
 class Transcript:
@@ -27,12 +27,29 @@ class Transcript:
     def feed(self, token: int) -> list[Event]:
         return self._take(self.parser.feed_token(token))
 
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events if event.kind == "text")
+
+    @property
+    def latest_call(self) -> Function:
+        """As far as it has been written, whether it is valid or not."""
+        fragments = []
+        for event in reversed(self.events):
+            if event.kind == "call_start":
+                return Function(event.text, "".join(reversed(fragments)))
+            fragments += [event.text] * (event.kind == "arguments")
+        return Function("", "")
+
+    def has(self, *kinds: str) -> bool:
+        return any(event.kind in kinds for event in self.events)
+
     def resume(self) -> list[Event]:
         return self._take(self.parser.resume())
 
-    def finish(self, truncated: bool) -> None:
+    def finish(self, truncated: bool) -> list[Event]:
         self._has_ended = True
-        self._take(self.parser.finish(truncated))
+        return self._take(self.parser.finish(truncated))
 
     def replay(self, tokens: Iterable[int]) -> "Transcript":
         """This transcript as it was after `tokens`. Their calls keep their ids, and are not checked again."""

@@ -65,7 +65,7 @@ class Drafter:
     def propose(self, sequence: Sequence, num_rows: int, num_running: int) -> Draft:
         """For a pass that has `num_rows` so far. `finish` must follow, and can wait until the pass is under way."""
         draft = Draft(masks={len(sequence.tokens): None})
-        if not self._speculate:
+        if not self._speculate or sequence.peek:
             return draft
         progress = self._catch_up(sequence)
         room = min(MAX_DRAFT, sequence.max_tokens - len(sequence.picks) - 1)
@@ -100,7 +100,7 @@ class Drafter:
 
     def finish(self, sequence: Sequence, draft: Draft) -> None:
         """Fill the last choice's mask, and bring the constraint back to the committed tokens."""
-        if sequence.constraint:
+        if sequence.constraint and not sequence.peek:
             self._fill_mask(sequence, draft)
             sequence.constraint.rollback(len(draft.tokens))
 

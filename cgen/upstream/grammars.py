@@ -21,7 +21,7 @@ class TurnGrammars:
 
     def of(self, sequence: Sequence) -> str | None:
         """None if it is past the limits that servers leave llguidance with."""
-        dialect, turn = sequence.prompt.dialect, sequence.turn
+        dialect, turn = sequence.prompt.dialect, sequence.masked_turn
 
         def export() -> str | None:
             with contextlib.suppress(RequestError):

@@ -40,3 +40,33 @@ ACKNOWLEDGEMENT = "OK."
 
 UNNAMED_TOOL = "a tool"  # in RESULT, where the call was trimmed from the history
 NO_QUESTION = "Continue."  # the user's message, for templates that insist on one
+
+# For asking again. After a change, run `bench.calls --tuning`.
+BROKEN_RULE = "Error: not run. {fault}"  # as the call's result
+DOUBT = (
+    "Before you call {name} with {arguments}: does each value follow from what I said, or did you guess one? "
+    "Answer with one word: Follows or Guessed."
+)
+VOUCHING = "Follows"
+STOCK_REFUSALS = ("The query cannot be answered", "[]")  # SmolLM2 is trained to say so to all that needs no tool
+# A rule and some turns, since a small model follows examples and little else.
+_SMALL_TALK = ("Hello! What is the largest ocean?", "Hello! It is the Pacific."), ("great, thanks", "You're welcome!")
+ASKING: tuple[str, tuple[tuple[str, str], ...]] = (
+    "Reply to small talk and general questions. If the user wants something done or looked up, ask for the details.",
+    (
+        ("where did my flight land", "Could you tell me the flight number?"),
+        _SMALL_TALK[0],
+        ("Put Sam down for Sunday, please.", "Could you tell me for what, and at what time?"),
+        _SMALL_TALK[1],
+    ),
+)
+ASKING_FOR = "Could you tell me the {keys}?"
+DECLINING: tuple[str, tuple[tuple[str, str], ...]] = (
+    "Reply to small talk and general questions. You cannot do or look up anything.",
+    (
+        ("Water my plants at 7.", "Sorry, I can't do that here."),
+        _SMALL_TALK[0],
+        ("where did my flight land", "Sorry, I can't look that up from this. Could you tell me more?"),
+        _SMALL_TALK[1],
+    ),
+)

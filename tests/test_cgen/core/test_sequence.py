@@ -114,3 +114,8 @@ def test_data_that_really_repeats_is_left_alone(values, question, schema):
     text = tagging(values)
     reply = play(lambda *_: text, [tool("tag", tags={"type": "array", **schema})], question)
     assert (json.loads(reply.tool_calls[0].function.arguments)["tags"], reply.stats.resamples) == (values, 0)
+
+
+def test_a_short_loop_that_max_tokens_would_cut_is_sampled_again():
+    texts = [tagging(["a long tag about a cat"] * count) for count in (9, 1)]
+    assert play(lambda _, attempt: texts[attempt], [TAG], max_tokens=190).text == texts[1]

@@ -38,8 +38,6 @@ def send(url, tokenizer, id, why, request, seen_with=None, route=None, repeat=No
 
 @pytest.mark.parametrize("case", [json.loads(line) for line in LINES], ids=lambda case: case["id"])
 def test_the_case_holds(url, engine, smollm2_tokenizer, monkeypatch, case):
-    if case["id"] == "r-inner-quote-call":
-        pytest.skip("the mask still ends the string there")
     expect, request = case.pop("expect"), case["request"]
     if "longest_silence_seconds" in expect:  # a shorter beat, in a shorter reply
         monkeypatch.setattr("cgen.server.choices.HEARTBEAT_SECONDS", 0.005)
