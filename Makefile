@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 
 .PHONY: demo test lint gpu-test gpu-bench
 
@@ -8,7 +8,7 @@ demo: .venv/.installed
 	$(BIN)/cgen run "Is it raining in Shanghai?" --tools docs/weather.json
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -43,6 +43,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--seed", type=natural, default=0, help="for the shuffle and for sampling")
     add("--rows", nargs="*", choices=ROWS, default=["regex"], help="what runs beside cgen (default regex)")
+    add("--gguf-q4", type=Path, metavar="PATH", help="the model at Q4_0, for a second row of llama.cpp")
     add("--llama-count", type=natural, default=20, help="how many of the requests llama.cpp gets (default 20)")
     add("--transformers-count", type=natural, default=10, help="the same for transformers and outlines (default 10)")
     add("--modes", nargs="+", choices=MODES, default=["cold"])
@@ -84,18 +85,21 @@ class WithPeers(Lineup):
     def __init__(self, options: argparse.Namespace) -> None:
         super().__init__(engine_loader(options))
         self._options = options
+        self._ggufs = {"llama.cpp": options.gguf} if options.llama_server else {}
+        self._ggufs |= {"llama.cpp q4": options.gguf_q4} if options.llama_server and options.gguf_q4 else {}
+        self._llama_urls: dict[str, str] = {}
 
     def names(self, condition: Condition, index: int, task: Task) -> list[str]:
         options = self._options
-        names = ["cgen", *["llama.cpp"] * bool(options.llama_server), *(row for row in ROWS if row in options.rows)]
+        names = ["cgen", *self._ggufs, *(row for row in ROWS if row in options.rows)]
         counts = dict.fromkeys(["transformers", "outlines"], options.transformers_count)
-        counts["llama.cpp"] = options.llama_count
+        counts |= dict.fromkeys(self._ggufs, options.llama_count)
         has_peers = condition.temperature == options.temperatures[0] and task.needs_call
         return [name for name in names if name not in counts or (has_peers and index < counts[name])]
 
     def side(self, name: str, is_cached: bool, stack: contextlib.ExitStack) -> Side:
-        if name == "llama.cpp":
-            return LlamaCpp(self._llama_url, self._prompts, is_cached)
+        if name in self._ggufs:
+            return LlamaCpp(self._llama_url(name), self._prompts, is_cached)
         if name in ("transformers", "outlines"):
             return transformers_generate.Transformers(self._transformers_model, self._prompts, name == "outlines")
         if name == "card":
@@ -106,9 +110,11 @@ class WithPeers(Lineup):
     def _prompts(self) -> Prompts:
         return Prompts(self.cold_engine)
 
-    @functools.cached_property
-    def _llama_url(self) -> str:
-        return str(self.enter_context(command.llama_server(self._options, min(8192, self.cold_engine.max_context))))
+    def _llama_url(self, name: str) -> str:
+        if name not in self._llama_urls:
+            server = command.llama_server(self._options, min(8192, self.cold_engine.max_context), self._ggufs[name])
+            self._llama_urls[name] = str(self.enter_context(server))
+        return self._llama_urls[name]
 
     @functools.cached_property
     def _transformers_model(self) -> Any:

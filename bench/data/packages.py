@@ -38,8 +38,11 @@ def package(name: str) -> zipfile.Path:
     """The package's folder inside its wheel, which is downloaded once and never installed."""
     wheel = WHEELS / f"{name}-{VERSIONS[name]}-py3-none-any.whl"
     if not wheel.exists():
-        download = ["pip", "download", "--quiet", "--no-deps", "--dest", str(WHEELS), f"{name}=={VERSIONS[name]}"]
-        subprocess.run([sys.executable, "-m", *download], check=True)
+        WHEELS.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=WHEELS) as folder:  # another process must not find half a file
+            download = ["pip", "download", "--quiet", "--no-deps", "--dest", folder, f"{name}=={VERSIONS[name]}"]
+            subprocess.run([sys.executable, "-m", *download], check=True)
+            Path(folder, wheel.name).replace(wheel)
     return zipfile.Path(wheel) / name
 
 

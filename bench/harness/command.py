@@ -31,12 +31,18 @@ def setting(options: argparse.Namespace) -> dict[str, Any]:
     return machine.setting(options.model, options.threads) | {"llama_args": options.llama_args}
 
 
-def llama_server(options: argparse.Namespace, context: int) -> contextlib.AbstractContextManager[str | None]:
+def llama_server(
+    options: argparse.Namespace, context: int, gguf: Path | None = None
+) -> contextlib.AbstractContextManager[str | None]:
     """The peer's URL, or None if no server was given."""
     if not options.llama_server:
         return contextlib.nullcontext()
     return llama_cpp.serve(
-        options.llama_server, options.gguf, context=context, threads=options.threads, arguments=options.llama_args
+        options.llama_server,
+        gguf or options.gguf,
+        context=context,
+        threads=options.threads,
+        arguments=options.llama_args,
     )
 
 

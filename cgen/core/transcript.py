@@ -34,7 +34,7 @@ class Transcript:
     @property
     def latest_call(self) -> Function:
         """As far as it has been written, whether it is valid or not."""
-        fragments = []
+        fragments: list[str] = []
         for event in reversed(self.events):
             if event.kind == "call_start":
                 return Function(event.text, "".join(reversed(fragments)))

@@ -79,8 +79,9 @@ class Reviewer:
         self._is_free = False
         if self.leeway == Leeway.VALUES:
             self.leeway = Leeway.SIZES
-            retelling = self._retelling
-            return Retry(self._turn, lambda: retelling and retelling.with_fault(call, fault))
+            if self._retelling:
+                return Retry(self._turn, functools.partial(self._retelling.with_fault, call, fault))
+            return Retry(self._turn)
         if self._turn.choice == "auto" and not has_calls:
             return self.in_words()
         masked = loosened(self._turn, self.leeway)

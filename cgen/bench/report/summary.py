@@ -16,6 +16,7 @@ LABELS = {
     "repair": "regex + json-repair",
     "card": "card's prompt + regex",
     "llama.cpp": "llama.cpp + regex",
+    "llama.cpp q4": "llama.cpp Q4_0 + regex",
     "transformers": "transformers + regex",
     "outlines": "transformers + outlines",
 }
