@@ -9,8 +9,7 @@ from typing import Any
 
 from cgen_grammars import Function, Tool
 
-# Chosen on the tuning conversations of `bench.calls`.
-MIN_PROBABILITY = 0.6  # of deciding on the tool and then on the value
+MIN_PROBABILITY = 0.5  # a value that was worked out is likelier than all others together
 _MAX_WORDS = 6  # a longer value is composed, as code and messages are
 _STEM = 4  # letters by which words match
 _WORDS = re.compile(r"\d+|[^\W\d_]+").findall
@@ -38,7 +37,7 @@ def invented_keys(
             spelled = str(value).encode()
             start = text.find(spelled, max(text.find(key.encode(), name_end), 0) + len(key.encode()))
             end = start + len(spelled) + 1 if spelled else len(text)  # with the choice to end it
-            if start >= 0 and probability(0, name_end) * probability(start, end) < MIN_PROBABILITY:
+            if start >= 0 and probability(start, end) < MIN_PROBABILITY:
                 doubtful[key] = value
     said = conversation() if doubtful else ""
     return [key for key, value in doubtful.items() if not follows(value, said)]
