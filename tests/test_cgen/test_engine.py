@@ -35,11 +35,11 @@ def test_a_function_is_called_and_its_result_goes_back():
 
 
 @pytest.mark.parametrize("name", cgen.dialects())
-def test_a_hot_small_model_gives_only_valid_calls_in_every_dialect(name):
+def test_a_hot_random_model_gives_only_valid_calls_in_every_dialect(name, tiny_fp8):
     switch = tool("switch", state={"enum": ["on", "off"]}, room={"type": "string", "enum": ["hall", "attic"]})
     options = HOT | {"tool_choice": "required", "reasoning_effort": "none"}
     requests = [{"messages": ask("Help."), "tools": [FAN, switch], "seed": seed, **options} for seed in range(3)]
-    with cgen.Engine(SMALL, dialect=name) as engine:
+    with cgen.Engine(tiny_fp8, dialect=name) as engine:
         replies = engine.batch(requests)
     for reply in replies:
         assert reply.tool_calls

@@ -29,7 +29,7 @@ def llama(tmp_path_factory, llama3_tokenizer):
 def test_a_turn_has_one_valid_json_call(llama):
     assert (llama.dialect.name, llama.max_context) == ("llama3_json", 131072)
     for seed in range(5):
-        reply = llama.generate(ask("Fan."), [FAN], tool_choice="required", seed=seed)
+        reply = llama.generate(ask("Fan."), [FAN], tool_choice="required", parallel_tool_calls=False, seed=seed)
         assert (len(reply.tool_calls), reply.finish_reason) == (1, "tool_calls")
         assert '"parameters": ' in reply.text
         assert_valid(reply, [FAN])
@@ -69,5 +69,7 @@ def test_custom_tools_and_template_settings_reach_the_prompt_and_the_grammar(lla
     settings = {"custom_tools": [FAN], "tools_in_user_message": False, "date_string": "1 May 2025"}
     expected = llama3_tokenizer.apply_chat_template(ask("Fan."), add_generation_prompt=True, **settings)["input_ids"]
     assert llama.render(ask("Fan."), chat_template_kwargs=settings).token_ids == expected
-    reply = llama.generate(ask("Fan."), tool_choice="required", chat_template_kwargs=settings)
+    reply = llama.generate(
+        ask("Fan."), tool_choice="required", parallel_tool_calls=False, chat_template_kwargs=settings
+    )
     assert [call.function.name for call in reply.tool_calls] == ["set_fan"]

@@ -212,16 +212,17 @@ def test_a_batch_changes_no_probability_on_the_stock_path(save):
 
 
 @pytest.mark.parametrize("name", ["granite", "qwen3_5_text", "nemotron_h", "jamba"])
-def test_logits_are_right_after_going_back_to_resample(name, save, tokenizer):
+def test_logits_are_right_after_going_back_to_resample(name, save, tokenizer, monkeypatch):
+    prompts, finish = [], cgen.Reply.of  # the last attempt's prompt shows the broken rule
+    monkeypatch.setattr(cgen.Reply, "of", lambda each: prompts.append(each.prompt.token_ids) or finish(each))
     picky = tool("pick", number={"type": "integer", "minimum": 10, "maximum": 99, "not": {"multipleOf": 3}})
     options = {"messages": ask("Hi"), "tools": [picky], "tool_choice": "pick", "logprobs": True, "top_logprobs": 2}
     model = families.reference(folder := save(name))
     with load(folder) as engine:
-        prompt = engine.render(**options).token_ids
         replies = (engine.generate(**options, temperature=5, seed=seed) for seed in range(40))
         reply = next(reply for reply in replies if reply.stats.resamples)
     assert_valid(reply, [picky])
-    tokens = [token.id for token in reply.tokens]
+    prompt, tokens = prompts[-1], [token.id for token in reply.tokens]
     with torch.no_grad():
         expected = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 :]
     place = max(place for place, token in enumerate(reply.tokens) if token.bytes.isdigit())

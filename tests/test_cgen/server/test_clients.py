@@ -49,11 +49,11 @@ def test_openai(client):
 
 
 def test_tools_of_an_mcp_server(client):
-    from mcp import Client, StdioServerParameters
+    from mcp import Client, StdioServerParameters, stdio_client
 
     async def main():
         command = StdioServerParameters(command=sys.executable, args=[str(Path(__file__).with_name("weather_mcp.py"))])
-        async with Client(command) as mcp:
+        async with Client(stdio_client(command, sys.stderr)) as mcp:
             event_loop = asyncio.get_running_loop()
 
             def run_tool(name, arguments):

@@ -16,6 +16,7 @@ HERMES = catalog.find("hermes")
 BYTES = Vocabulary.of_bytes()
 CHECKED_AFTERWARDS = {"s-hard-if-then": "if", "s-hard-not": "not", "s-hard-lookahead": "pattern"}
 UNSPELLABLE = {"s-hard-raw-ambiguous"}
+UNTYPED = {("minimax_m3", "s-array-untyped")}  # nested tags tell an empty list from a string only by the schema
 
 
 def is_masked_in(dialect, text, tools):
@@ -39,7 +40,10 @@ def test_case(case):
                 text = dialect.render(calls, tools)
             except RequestError:
                 assert name not in ("hermes", "granite", "kimi_k2", "gpt_oss")
-                assert label == "invalid" or case["id"] in UNSPELLABLE, (name, arguments)
+                assert label == "invalid" or case["id"] in UNSPELLABLE or (name, case["id"]) in UNTYPED, (
+                    name,
+                    arguments,
+                )
                 continue
             parsed = dialect.parse(text, tools)
             if label == "valid":
