@@ -7,6 +7,7 @@
 | float32 | fp32 | 1 | Elsewhere |
 """
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -51,6 +52,13 @@ class _BFloat(ir.Type):
 _BYTES, _PAIRS, _BFLOATS = ir.VectorType(I8, LINE), ir.VectorType(I16, 2 * LANES), ir.VectorType(_BFloat(), 2 * LANES)
 # Every FP8 magnitude is exactly a bf16 number: two tables give its high and low byte.
 _LOW, _HIGH = torch.arange(128, dtype=torch.uint8).view(FP8).bfloat16().view(torch.uint8).view(-1, 2).T.tolist()
+# An integer weight is one byte's product with another. The low half of its code gives the first, and the high half
+# the second, with an offset for the first that makes the integers below 8.
+_SIGNIFICANDS = [*range(8, 16), *range(128, 256, 16)]
+_POWERS, _OFFSETS = [sign << shift for shift in (0, *range(7)) for sign in (1, -1)], [8, 8, *[0] * 14]
+_CODES = {(_SIGNIFICANDS[code % 16] - _OFFSETS[code // 16]) * _POWERS[code // 16]: code for code in range(256)}
+_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num(480).tolist()
+INTEGER_CODES = np.array([_CODES[math.floor(value * _INTEGER_FACTOR + 0.5)] for value in _FP8_VALUES], np.uint8)
 
 
 def operand_type(weights: np.ndarray) -> type:
@@ -137,20 +145,16 @@ def _as_floats(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
 
 
 def _as_integers(builder: ir.IRBuilder, codes: ir.Value) -> list[ir.Value]:
-    """A signed significand times a power of two, in a product that is rounded and cut by 15 bits."""
+    """From `INTEGER_CODES`. Even and odd bytes give a vector each, which spares the shuffles that would part them."""
 
     def look_up(table: list[int], index: ir.Value) -> ir.Value:
         return _by_register(builder, "llvm.x86.avx2.pshuf.b", 2, _BYTES, _BYTES(table * 4), index)
 
-    low_bits = _filled(_BYTES, 15)
-    significands = look_up([(8 + index % 8) << 3 for index in range(16)], builder.and_(codes, low_bits))
-    significands = _by_register(builder, "llvm.x86.avx2.psign.b", 2, _BYTES, significands, codes)
-    shifted = builder.lshr(builder.bitcast(codes, _PAIRS), _filled(_PAIRS, 3))
-    exponents = builder.and_(builder.bitcast(shifted, _BYTES), low_bits)
-    powers = [(_INTEGER_FACTOR << exponent) >> 6 for exponent in range(16)]
-    low, high = (look_up([power >> shift & 255 for power in powers], exponents) for shift in (0, 8))
-    factors = zip(_interleave(builder, _BYTES(None), significands), _interleave(builder, low, high), strict=True)
-    return [_by_register(builder, "llvm.x86.avx2.pmul.hr.sw", 2, _PAIRS, *pair) for pair in factors]
+    shifted = builder.bitcast(builder.lshr(builder.bitcast(codes, _PAIRS), _filled(_PAIRS, 4)), _BYTES)
+    low, high = (builder.and_(each, _filled(_BYTES, 15)) for each in (codes, shifted))
+    significands, powers = builder.sub(look_up(_SIGNIFICANDS, low), look_up(_OFFSETS, high)), look_up(_POWERS, high)
+    halves = (builder.and_(powers, _BYTES(kept * 2 * LANES)) for kept in ([255, 0], [0, 255]))
+    return [_by_register(builder, "llvm.x86.avx2.pmadd.ub.sw", 2, _PAIRS, significands, each) for each in halves]
 
 
 def _half_of_each_lane(half: int) -> list[int]:
