@@ -188,7 +188,7 @@ def _multiply(
     """One panel's totals for all rows."""
     num_rows, length, source = len(row_scales), job.length, multiplied(weights, stage)
     num_tiles, ahead = -(-num_rows // MAX_ROWS), PREFETCH_BYTES // weights.itemsize
-    has_stage = source.itemsize != weights.itemsize
+    has_stage = source.itemsize != weights.itemsize and num_rows > 1  # a single row would only store and load again
     # Memory is busy throughout only if staging and the first tiles each fetch a share of the weights to come.
     num_shares = 2 if num_tiles < 3 else 4
     pace = FULL_PACE // num_shares if has_stage else FULL_PACE
@@ -197,7 +197,8 @@ def _multiply(
     for index in range(job.num_spans):
         first = index * job.span
         at, num_chunks = (panel * length + first) * PANEL, min(job.span, length - first) // CHUNK
-        stage_panel(stage, weights, at, ahead, pace, num_chunks)
+        if has_stage:
+            stage_panel(stage, weights, at, ahead, pace, num_chunks)
         bottom = 0
         for tile in range(num_tiles):
             top, bottom = bottom, bottom + height + (tile < num_taller)
@@ -210,10 +211,16 @@ def _multiply(
                 source_at, source_ahead, source_pace = 0, distance // source.itemsize, pace // source.itemsize
             total = top * STRIP + panel % 2 * PANEL
             latest = num_rows * STRIP if index else total
-            multiply_panel(
-                sums, latest, STRIP, chunks, top * CHUNK + first * num_rows, num_rows * CHUNK, source, source_at,
-                source_ahead, source_pace, bottom - top, num_chunks, False,
-            )  # fmt: skip
+            x_at, x_stride = top * CHUNK + first * num_rows, num_rows * CHUNK
+            if num_rows == 1:
+                multiply_panel(
+                    sums, latest, STRIP, chunks, x_at, x_stride, weights, at, ahead, pace, 1, num_chunks, False
+                )
+            else:
+                multiply_panel(
+                    sums, latest, STRIP, chunks, x_at, x_stride, source, source_at, source_ahead, source_pace,
+                    bottom - top, num_chunks, False,
+                )  # fmt: skip
             if job.is_fp8:
                 _add_span(sums, total, latest, scale, scales_at, row_scales, top, bottom, index)
         scales_at += PANEL * (job.scaled_together < length)
