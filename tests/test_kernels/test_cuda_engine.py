@@ -32,7 +32,7 @@ from cgen_kernels import backend, cuda, reference
 from cgen_kernels.cuda import check, matmul
 from cgen_kernels.cuda.graphs import Graphs, own_warnings
 
-TOOL = tiny.tool("f", a={"enum": ["x", "y"]}, n={"type": "integer", "minimum": 1, "maximum": 9})
+TOOL = tiny.tool("f", a={"type": "boolean"}, n={"enum": [*range(1, 10)]})  # no call of it needs a second attempt
 # It teaches the dialect in a few tokens; the interpreter would be slow to read cgen's own tool prompt.
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }}{{ tool.function.description }}{% endfor %}"
@@ -41,7 +41,7 @@ TEMPLATE = (
     '{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}'
     "{% endfor %}{% endfor %}"
 )
-REQUEST = {"messages": tiny.ask("Go"), "tools": [TOOL], "tool_choice": "required", "temperature": 0.6, "top_p": 0.9}
+REQUEST = {"messages": tiny.ask("Go"), "tools": [TOOL], "tool_choice": "f", "temperature": 0.6, "top_p": 0.9}
 
 
 @pytest.fixture(scope="module")
