@@ -36,7 +36,8 @@ class Reviewer:
         self.suspect: Suspect | None = None  # a first call that is held back
         self._turn, self._retelling = turn, None if turn.continues else retelling
         self._is_free = bool(self._retelling and turn.tools and turn.choice == "auto" and turn.answer_schema is None)
-        self._has_stock_refusals, self._question = prompt.dialect.form.may_be_empty, prompt.question
+        self._has_stock_refusals = prompt.dialect.form.may_be_empty and not prompt.dialect.reasoning
+        self._question = prompt.question
 
     @property
     def is_steered(self) -> bool:
