@@ -48,7 +48,10 @@ def follows(value: Any, said: str) -> bool:
     text, said = str(value).casefold().removesuffix(".0"), said.casefold()
     words, known = _stems(text), set(_stems(said))
     is_quoted = not text.isascii() and text in said  # some scripts have no spaces
-    return is_quoted or len(words) > _MAX_WORDS or 2 * sum(word in known for word in words) > len(words)
+    new = [word for word in words if word not in known]
+    # A surname may gain its first name, but a word that gains a number is an id.
+    is_completed = bool(new) and 2 * len(new) == len(words) and all(word.isalpha() for word in new)
+    return is_quoted or is_completed or len(words) > _MAX_WORDS or 2 * len(new) < len(words)
 
 
 def _stems(text: str) -> list[str]:

@@ -1,10 +1,12 @@
 """Schemas with room to break their rules. Under `minimum: 100`, a mask would turn the 5 that a model means into 510."""
 
+import difflib
 import enum
 import json
 from dataclasses import replace
 from typing import Any
 
+from cgen.review.quotes import strings_in
 from cgen_grammars import Tool, Turn
 from cgen_grammars.cache import cached
 from cgen_grammars.schema.budget import budget
@@ -35,6 +37,19 @@ def loosened(turn: Turn, leeway: Leeway) -> Turn:
     looser = {tool: text for tool in turn.callable_tools if (text := _loosened_text(tool.schema_text, leeway.value))}
     tools = (Tool(tool.name, "", json.loads(looser[tool])) if tool in looser else tool for tool in turn.tools)
     return replace(turn, tools=tuple(tools)) if looser else turn
+
+
+def is_near_miss(tool: Tool, arguments: str, fault: str) -> bool:
+    """Whether the value at fault is like a word of an enum, to which the mask may then steer it."""
+    if "fails 'enum'" not in fault:
+        return False
+    words: list[Any] = []
+    json.loads(
+        tool.schema_text, object_hook=lambda each: isinstance(each.get("enum"), list) and words.extend(each["enum"])
+    )
+    known = [word.casefold() for word in words if isinstance(word, str)]
+    meant = next((text for text in map(json.loads, strings_in(arguments)) if f"{text!r} is not" in fault), None)
+    return meant is not None and bool(difflib.get_close_matches(meant.casefold(), known, n=1))
 
 
 @cached

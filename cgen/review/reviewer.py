@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from cgen.review.invention import follows, invented_keys
-from cgen.review.leeway import Leeway, loosened
+from cgen.review.leeway import Leeway, is_near_miss, loosened
 from cgen.review.retelling import Retelling
 from cgen_grammars import Function, Prompt, Tool, Turn
 from cgen_grammars.prompt import wording
@@ -80,7 +80,10 @@ class Reviewer:
         self._is_free = False
         if self.leeway == Leeway.VALUES:
             self.leeway = Leeway.SIZES
-            if self._retelling:
+            is_near = any(
+                is_near_miss(tool, call.arguments, fault) for tool in self._turn.tools if tool.name == call.name
+            )
+            if self._retelling and not is_near:
                 return Retry(self._turn, functools.partial(self._retelling.with_fault, call, fault))
             return Retry(self._turn)
         if self._turn.choice == "auto" and not has_calls:

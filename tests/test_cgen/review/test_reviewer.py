@@ -11,7 +11,8 @@ from cgen.core.request import Request
 from cgen.core.sample import Pick
 from cgen.core.sequence import Sequence
 from cgen.review.retelling import Retelling
-from cgen_grammars import Prompter, Vocabulary, prepare_tools
+from cgen.review.reviewer import Reviewer
+from cgen_grammars import Function, Prompt, Prompter, Turn, Vocabulary, prepare_tools
 from scripted import STOP, play
 from tiny import ask, tool
 
@@ -70,6 +71,7 @@ def test_an_invented_value_is_asked_for(converse):
     [
         ("Where is 12345?", "12345", {}),
         ("Today is 2031-02-11. And tomorrow's?", "2031-02-12", {}),
+        ("Orders of Ruiz.", "Ana Ruiz", {"unsure": "An"}),
         ("我的订单是一二12", "一二12", {}),
         ("Look it up.", "select id from orders where n = 1 and m = 2", {}),
         ("Where is my order?", "12345", {"unsure": ""}),
@@ -78,7 +80,7 @@ def test_an_invented_value_is_asked_for(converse):
         ("Where is my order?", "12345", {"tools": [tool("track", order={"type": "string", "default": "12345"})]}),
         ("Where is my order?", "12345", {"max_context": 100}),
     ],
-    ids=["said", "computed", "no spaces", "composed", "sure", "required", "named", "default", "no room"],
+    ids=["said", "computed", "completed", "no spaces", "composed", "sure", "required", "named", "default", "no room"],
 )
 def test_other_values_cost_no_question(converse, question, value, changes):
     reply = converse(guesser(call("track", order=value)), question, **{"tools": [ORDER], "unsure": "12"} | changes)
@@ -137,6 +139,16 @@ def test_no_rule_bends_a_value(schema, meant, dialect):
     text = call("put", cgen.dialect(dialect), value=meant)
     reply = play(lambda _, attempt: "No." if attempt else text, [tool("put", value=schema)], dialect=dialect)
     assert (reply.content, reply.tool_calls) == ("No.", [])
+
+
+@pytest.mark.parametrize(("meant", "is_near"), [("vegetarian", True), ("VEGAN", True), ("kosher", False)])
+def test_only_a_near_miss_of_an_enum_is_steered_without_a_word(meant, is_near):
+    turn = Turn(prepare_tools([tool("cook", diet={"enum": ["vegan", "halal"]})]))
+    prompt = Prompt("", [0], HERMES, turn.tools, frozenset(), "off")
+    made = Function("cook", json.dumps({"diet": meant}))
+    reviewer = Reviewer(prompt, turn, Retelling(ask("Cook."), lambda _: prompt, 100))
+    retry = reviewer.after_fault(made, turn.schemas["cook"].find_fault(made.arguments), has_calls=False)
+    assert retry.prompt() is (None if is_near else prompt)
 
 
 def test_a_model_that_keeps_to_its_value_answers_in_words():
