@@ -81,7 +81,7 @@ def _spread(values: list[float]) -> str:
 def answers(options: argparse.Namespace, path: Path) -> Iterator[Outcome]:
     with loaded(options, options.model, path, speculate=True) as side:
         for task in tqdm(workload.from_bfcl(workload.CALL_SPLITS)[: options.requests], desc=path):
-            side.cache_tools(task)
+            side.cache_tools(task, Sampling(1))
             yield side.answer(task, Sampling(200))
 
 

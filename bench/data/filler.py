@@ -6,13 +6,13 @@ import random
 import re
 from collections.abc import Callable
 
-from bench.data import workload
+from bench.data import packages, workload
 from cgen.bench import BenchError
 
 
 @functools.cache
 def _sentences() -> list[str]:
-    questions = (task.messages[-1]["content"] for task in workload.from_bfcl(["irrelevance", "multiple", "parallel"]))
+    questions = (task.messages[-1]["content"] for task in workload.from_bfcl(packages.BFCL_SPLITS))
     return [question for question in questions if re.fullmatch(r"[A-Za-z0-9 ,.?]+", question)]  # nothing to escape
 
 

@@ -53,5 +53,5 @@ class LlamaCpp:
             num_passes=timings["predicted_n"] - timings.get("draft_n_accepted", 0),
         )
 
-    def cache_tools(self, task: Task) -> None:
-        self.answer(task.with_other_question(), Sampling(max_tokens=1))
+    def cache_tools(self, task: Task, sampling: Sampling) -> None:
+        self.answer(task.with_other_question(), Sampling(1, reasoning_effort=sampling.reasoning_effort))

@@ -75,7 +75,7 @@ class Transformers:
         )
 
     @torch.inference_mode()
-    def cache_tools(self, task: Task) -> None:
+    def cache_tools(self, task: Task, sampling: Sampling) -> None:
         pairs = zip(
             self._prompts.token_ids(task)[:-1], self._prompts.token_ids(task.with_other_question()), strict=False
         )

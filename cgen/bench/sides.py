@@ -45,7 +45,7 @@ class Outcome:
 class Side(Protocol):
     def answer(self, task: Task, sampling: Sampling) -> Outcome: ...
 
-    def cache_tools(self, task: Task) -> None:
+    def cache_tools(self, task: Task, sampling: Sampling) -> None:
         """Read all that comes before the question, and write nothing that a draft could learn from."""
 
 
@@ -58,7 +58,7 @@ def attempt(side: Side, task: Task, sampling: Sampling, is_cached: bool) -> Outc
     """A request that a side refuses is a failure of that side, and the run goes on."""
     try:
         if is_cached:
-            side.cache_tools(task)
+            side.cache_tools(task, sampling)
         return side.answer(task, sampling)
     except ValueError as error:
         tqdm.write(f"{task.id}: {error}", file=sys.stderr)
@@ -92,5 +92,5 @@ class Cgen:
             is_malformed=is_unlisted and not self.constrain and bool(dialect.parse(reply.text, task.tools).errors),
         )
 
-    def cache_tools(self, task: Task) -> None:
-        self.answer(task.with_other_question(), Sampling(max_tokens=1))
+    def cache_tools(self, task: Task, sampling: Sampling) -> None:
+        self.answer(task.with_other_question(), Sampling(1, reasoning_effort=sampling.reasoning_effort))

@@ -43,11 +43,10 @@ def is_near_miss(tool: Tool, arguments: str, fault: str) -> bool:
     """Whether the value at fault is like a word of an enum, to which the mask may then steer it."""
     if "fails 'enum'" not in fault:
         return False
-    words: list[Any] = []
-    json.loads(
-        tool.schema_text, object_hook=lambda each: isinstance(each.get("enum"), list) and words.extend(each["enum"])
-    )
-    known = [word.casefold() for word in words if isinstance(word, str)]
+    objects: list[dict[str, Any]] = []
+    json.loads(tool.schema_text, object_hook=objects.append)
+    enums = [each["enum"] for each in objects if isinstance(each.get("enum"), list)]
+    known = [word.casefold() for words in enums for word in words if isinstance(word, str)]
     meant = next((text for text in map(json.loads, strings_in(arguments)) if f"{text!r} is not" in fault), None)
     return meant is not None and bool(difflib.get_close_matches(meant.casefold(), known, n=1))
 
