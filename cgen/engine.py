@@ -27,7 +27,6 @@ from cgen.runtime import Job, Load, Loop, LoopWorker, Scheduler, Worker, require
 from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabulary, catalog, prepare_tools
 from cgen_grammars.errors import ContextLengthError
 from cgen_grammars.prompt.messages import message_list
-from cgen_kernels.types import BLOCK_SIZE
 
 if TYPE_CHECKING:
     from cgen.upstream import Server
@@ -97,9 +96,9 @@ class Engine:
         in_force = self.limits if prefix_cache else self.limits.model_copy(update={"prefix_cache_tokens": 0})
         runner = load_runner(checkpoint, device, quantize, in_force)
         self._vocabulary = Vocabulary(tokenizer, runner.vocabulary_size, sorted(self._stop_ids), tokenizer.spellings)
-        self.max_context = self.limits.context_within(min(checkpoint.max_context, runner.num_blocks * BLOCK_SIZE))
         self.path: str = runner.route.path
         scheduler = Scheduler(runner, self.limits.max_batch, in_force.prefix_cache_tokens)
+        self.max_context = self.limits.context_within(min(checkpoint.max_context, scheduler.max_tokens))
         drafter = Drafter(self._vocabulary, runner.row_cost, speculate and runner.can_rewind, remember=prefix_cache)
         self._worker = LoopWorker(Loop(runner, scheduler, drafter), num_threads, self._max_jobs)
         return "{} path ({}), {} threads".format(*runner.route, num_threads)

@@ -14,6 +14,7 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
 _ROUTED |= {"n_group": 2, "topk_group": 1}
 _LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+LATENT_MIXTURE = _ROUTED | _LATENT | {"num_key_value_heads": 4, "head_dim": 8}
 _DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 DELTA_MIXTURE = _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32}
@@ -34,7 +35,7 @@ _TEXT = {
     "qwen3_moe": _EXPERTS,
     "mixtral": _LOCAL | {"sliding_window": WINDOW},
     "glm4_moe": _ROUTED | {"attention_bias": True},
-    "deepseek_v3": _ROUTED | _LATENT | {"num_key_value_heads": 4, "head_dim": 8},
+    "deepseek_v3": LATENT_MIXTURE,
     "minimax_m2": _LOCAL,
     "llama4_text": _LOCAL | {"intermediate_size_mlp": 96, "attention_chunk_size": WINDOW, "no_rope_layers": [1, 0]},
     "qwen3_5_text": _DELTA,

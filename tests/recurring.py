@@ -34,7 +34,9 @@ def rows(spans, places, stored, saves=()):
         stored[0].new_tensor(each, dtype=torch.int32) for each in (positions, starts, places, saves)
     )
     angles = stored[0].new_empty(len(positions), 0)
-    return Rows(positions, starts, places[:, :1] * 0, angles, angles, len(positions), Seats(places, saves, *stored))
+    return Rows(
+        positions, starts, places[None, :, :1] * 0, angles, angles, len(positions), Seats(places, saves, *stored)
+    )
 
 
 def whole(backend, recurrence, x):

@@ -62,8 +62,8 @@ def edited(source, folder, edit, file="config.json"):
 
 
 def logits(runner, tokens):
-    rows = np.arange(len(tokens), dtype=np.int32)
-    table = np.arange(num_blocks_for(len(tokens)), dtype=np.int32)[None]
+    rows, num_tables = np.arange(len(tokens), dtype=np.int32), runner.tables.num_all
+    table = np.arange(num_tables * num_blocks_for(len(tokens)), dtype=np.int32).reshape(num_tables, 1, -1)
     batch = Batch(np.array(tokens, np.int32), rows, np.array([0, len(tokens)], np.int32), table, rows)
     outcomes = runner.choose(runner.read(batch), [None] * len(tokens), [GREEDY] * len(tokens))
     return torch.from_numpy(np.array([outcome.logits for outcome in outcomes]))

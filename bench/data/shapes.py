@@ -13,6 +13,7 @@ from cgen.checkpoint.files import Stored
 from cgen.model import memory
 from cgen.model.fused.families import Layout, head_dim
 from cgen.model.hf.skeleton import skeleton
+from cgen_kernels import reference
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _NUM_RANDOM = 2**22 + 1  # numbers, which repeat; no width divides this
@@ -85,4 +86,5 @@ def bytes_per_pass(checkpoint: Checkpoint, context: float) -> float:
 
 
 def kv_bytes(checkpoint: Checkpoint, num_tokens: float) -> float:
-    return memory.token_bytes(memory.cache_shapes(checkpoint.config), memory.cache_dtype(checkpoint, True)) * num_tokens
+    layers, dtype = memory.cache_layers(checkpoint.config), memory.cache_dtype(checkpoint, True)
+    return memory.token_bytes(layers, reference, dtype) * num_tokens

@@ -59,13 +59,12 @@ def measure(shape: str, device: torch.device) -> Iterator[dict[str, Any]]:
     config, effort = random_llama.config(shape), EFFORTS[shape]
     bandwidth = matmul.bandwidth(device, effort.copy_bytes, effort.repeats)
     decoder = random_llama.decoder(config, device)
-    layout = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
-    cache = cuda.new_cache(num_blocks_for(step.CONTEXT), *layout, torch.bfloat16, device)
+    cache = random_llama.cache(decoder, num_blocks_for(step.CONTEXT))
     runner = padded_runner(decoder, cuda, cache, 1, step.CONTEXT)
     vocabulary = random_llama.vocabulary(config.vocab_size)
 
     mean_context = effort.short_prompt + effort.num_tokens // 2
-    bytes_read = _weight_bytes(decoder) + cache[0].nbytes // BLOCK_SIZE * mean_context
+    bytes_read = _weight_bytes(decoder) + cache.pages[0].nbytes // BLOCK_SIZE * mean_context
     recording = step.recording()
     replies = [{"passes": reply["passes"][: effort.max_passes]} for reply in recording["replies"][: effort.max_passes]]
     yield {
@@ -81,7 +80,7 @@ def measure(shape: str, device: torch.device) -> Iterator[dict[str, Any]]:
     yield {"tool_call_tokens_per_second": rates[1].tokens_per_second}
     yield {"matmuls": matmul.compare(decoder, effort.row_counts, effort.repeats)}
     for count in effort.client_counts:
-        cache = cuda.new_cache(count * num_blocks_for(step.CONTEXT), *layout, torch.bfloat16, device)
+        cache = random_llama.cache(decoder, count * num_blocks_for(step.CONTEXT))
         rates[count] = step.replay(padded_runner(decoder, cuda, cache, count, step.CONTEXT), vocabulary, replies, count)
     yield {"clients": {count: each._asdict() for count, each in rates.items()}}
     del decoder, runner, cache

@@ -11,6 +11,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from cgen.model.fused.decoder import Decoder
 from cgen.model.fused.rotation import Rotation
+from cgen.model.paging import PagedCache, Paging
 from cgen_grammars import Vocabulary
 from cgen_kernels import cuda, reference
 from cgen_kernels.types import Attention, Matrix, Norm, Sublayer
@@ -37,14 +38,18 @@ def decoder(config: Any, device: torch.device) -> Decoder:
         return cuda.pack(*reference.quantize(weight), gated=gated) if is_fp8 else cuda.pack(weight.bfloat16())
 
     sublayers = []
-    for layer in range(config.num_hidden_layers):
+    for _ in range(config.num_hidden_layers):
         qkv, output = matrix((num_heads + 2 * num_kv_heads) * head_dim, width), matrix(width, num_heads * head_dim)
-        sublayers.append(Sublayer(norm, qkv, Attention(layer, num_heads, num_kv_heads, head_dim), output))
+        sublayers.append(Sublayer(norm, qkv, Attention(0, num_heads, num_kv_heads, head_dim), output))
         sublayers.append(Sublayer(norm, matrix(2 * inner, width, gated=True), None, matrix(width, inner)))
     embedding, head = (matrix(config.vocab_size, width, is_fp8=False) for _ in range(2))
     frequencies = config.rope_parameters["rope_theta"] ** -np.linspace(0, 1, head_dim // 2, endpoint=False)
     rotation = Rotation(np.array([frequencies] * 2, np.float32), np.ones(len(frequencies), np.float32))
     return Decoder(embedding, sublayers, norm, head, rotation)
+
+
+def cache(decoder: Decoder, num_blocks: int) -> PagedCache:
+    return Paging.of(decoder.attentions, cuda).new_cache(cuda, num_blocks, torch.bfloat16, decoder.head.data.device)
 
 
 def vocabulary(size: int) -> Vocabulary:

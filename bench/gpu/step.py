@@ -94,7 +94,7 @@ def replay(runner: Runner, vocabulary: Vocabulary, replies: list[dict[str, Any]]
         blocks = list(range(first_block, first_block + num_blocks_for(end)))
         # The recording does not say which rows were sure, so as few as possible are.
         choices = [max(context, end - MAX_UNSURE) + 1, *range(end - num_choices + 2, end + 1)]
-        return Feed(client, rng.integers(vocabulary.size, size=num_rows).tolist(), context, blocks, choices)
+        return Feed(client, rng.integers(vocabulary.size, size=num_rows).tolist(), context, [blocks], choices)
 
     num_calls = max(len(replies), CALLS_EACH * num_clients) if num_clients > 1 else len(replies)
     waiting = deque(reply["passes"] for reply in itertools.islice(itertools.cycle(replies), num_calls))

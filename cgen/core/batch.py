@@ -1,7 +1,7 @@
 """The input of one pass, as plain data."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -14,7 +14,7 @@ class Feed(NamedTuple):
     key: int
     tokens: list[int]
     start: int  # the position of the first
-    blocks: list[int]
+    pages: Sequence[Sequence[int]]  # for each table, that of each block
     choices: list[int]  # the positions whose tokens are picked
 
 
@@ -37,7 +37,7 @@ class Batch:
     tokens: np.ndarray  # [rows]
     positions: np.ndarray  # [rows]
     query_starts: np.ndarray  # [sequences + 1]
-    block_tables: np.ndarray  # [sequences, blocks]
+    block_tables: np.ndarray  # [tables, sequences, blocks]
     logit_rows: np.ndarray  # [choices]: the rows whose next token is picked
     keys: tuple[int, ...] = ()  # of the sequences, for a runner that keeps state outside the blocks
 
@@ -46,13 +46,13 @@ class Batch:
         tokens: list[int] = []
         positions: list[int] = []
         starts, logit_rows = [0], []
-        tables = np.zeros((len(feeds), max(len(feed.blocks) for feed in feeds)), np.int32)
-        for table, feed in zip(tables, feeds, strict=True):
+        tables = np.zeros((len(feeds[0].pages), len(feeds), max(len(feed.pages[0]) for feed in feeds)), np.int32)
+        for index, feed in enumerate(feeds):
             logit_rows += [len(tokens) + position - 1 - feed.start for position in feed.choices]
             tokens += feed.tokens
             positions += range(feed.start, feed.start + len(feed.tokens))
             starts.append(len(tokens))
-            table[: len(feed.blocks)] = feed.blocks
+            tables[:, index, : len(feed.pages[0])] = feed.pages
         return cls(
             np.array(tokens, np.int32),
             np.array(positions, np.int32),
@@ -63,10 +63,11 @@ class Batch:
         )
 
     @classmethod
-    def blank(cls, size: Size) -> Self:
+    def blank(cls, size: Size, num_tables: int) -> Self:
         """Zeros, which also pad a batch: a sequence that ends at row 0 has no rows, so it touches no cache."""
         rows, starts = np.zeros(size.num_rows, np.int32), np.zeros(size.num_sequences + 1, np.int32)
-        return cls(rows, rows, starts, np.zeros((size.num_sequences, size.table_length), np.int32), rows)
+        tables = np.zeros((num_tables, size.num_sequences, size.table_length), np.int32)
+        return cls(rows, rows, starts, tables, rows)
 
     @property
     def arrays(self) -> list[np.ndarray]:
@@ -74,6 +75,6 @@ class Batch:
 
     @property
     def size(self) -> Size:
-        num_sequences, table_length = self.block_tables.shape
+        _, num_sequences, table_length = self.block_tables.shape
         starts = self.query_starts.tolist()
         return Size(len(self.tokens), num_sequences, max(map(operator.sub, starts[1:], starts)), table_length)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cgen_kernels.types import BLOCK_SIZE
+
 
 class Owner(NamedTuple):
     """A request's `cache_scope` and `cache_salt`."""
@@ -30,9 +32,10 @@ class CachedText:
     is_long: bool = False  # whether it is past the length at which the model rotates all its tokens in another way
 
     @functools.cached_property
-    def num_said(self) -> int:
-        """The tokens before the reply's header, which is the last cut of a prompt before its last token."""
-        return max((cut for cut in self.cuts if cut < self.cuts[-2] - 1), default=0)
+    def marks(self) -> list[int]:
+        """Where later texts are likely to go on: after the tools, before the first question, after the last message."""
+        num_said = max((cut for cut in self.cuts if cut < self.cuts[-2] - 1), default=0)  # before the reply's header
+        return [mark for mark in sorted({self.num_public, self.num_opening, num_said}) if mark >= BLOCK_SIZE]
 
     def num_reusable(self, reader: "CachedText") -> int:
         if self.is_long != reader.is_long:

@@ -62,7 +62,7 @@ class StatePool:
     def begin(self, key: int, text: CachedText) -> None:
         if key not in self._seats:
             self._seats[key] = _Seat(text, heapq.heappop(self._free_states), heapq.heappop(self._free_logs))
-            for mark in _marks(text):  # a long conversation must not push out the snapshot of its tools
+            for mark in text.marks:  # a long conversation must not push out the snapshot of its tools
                 self._find(text, mark)
 
     def restore(self, key: int, num_tokens: int, state: Any = None) -> None:
@@ -92,7 +92,7 @@ class StatePool:
             assert 0 <= num_replayed <= MAX_UNSURE and end - first - num_sure <= MAX_UNSURE
             places[index] = seat.state, seat.log, num_replayed, num_sure
             seat.num_settled, seat.is_sound = start + num_sure, False
-            for mark in _marks(seat.text):
+            for mark in seat.text.marks:
                 if start <= mark <= seat.num_settled and self._find(seat.text, mark) is None and self._make_room():
                     saves[first + mark - start] = seat.saving[mark] = heapq.heappop(self._free_states)
         return [places, saves]
@@ -144,8 +144,3 @@ class StatePool:
 
 def _serves(snapshot: _Snapshot, text: CachedText) -> bool:
     return snapshot.num_tokens <= snapshot.text.num_reusable(text)
-
-
-def _marks(text: CachedText) -> list[int]:
-    """Where snapshots pay: after the tools, before the first question, and after the last message."""
-    return [mark for mark in sorted({text.num_public, text.num_opening, text.num_said}) if mark >= BLOCK_SIZE]

@@ -14,10 +14,11 @@ from cgen.core.states import StatePool, state_bytes
 from cgen.errors import ModelError
 from cgen.model import memory
 from cgen.model.fused.families import misfit
+from cgen.model.paging import PagedCache, Paging
 from cgen.model.runner import Path
 from cgen.store import describe_bytes
-from cgen_kernels import backend
-from cgen_kernels.types import BLOCK_SIZE, Recurrence
+from cgen_kernels import backend, reference
+from cgen_kernels.types import Attention, Recurrence
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +36,13 @@ class Needs(NamedTuple):
 
     cache_dtype: torch.dtype
     weight_bytes: int
-    fused_token_bytes: int | None  # None unless the model can take the fused path
+    fused_layers: list[Attention]  # empty unless the model can take the fused path
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, quantize: bool) -> Self:
         is_fp8 = quantize or stored_scheme(checkpoint) is not None
         dtype, weight_bytes = memory.cache_dtype(checkpoint, is_fp8), memory.weight_bytes(checkpoint, is_fp8)
-        token_bytes = None if misfit(checkpoint) else memory.token_bytes(memory.cache_shapes(checkpoint.config), dtype)
-        return cls(dtype, weight_bytes, token_bytes)
+        return cls(dtype, weight_bytes, [] if misfit(checkpoint) else memory.cache_layers(checkpoint.config))
 
 
 class Budget:
@@ -55,15 +55,15 @@ class Budget:
             raise DeviceError(f"cannot run on {device}: {error}") from error
         self.device, self.limits, self._checkpoint = device, limits, checkpoint
         self.max_context = limits.context_within(checkpoint.max_context)
-        self.cache_dtype, self.weight_bytes, self._fused_token_bytes = needs
+        self.cache_dtype, self.weight_bytes, self._fused_layers = needs
         self.free_bytes = max(0, memory.free_bytes(device) - WORKING_BYTES[device.type])
         self.cache_bytes = limits.kv_memory or int((self.free_bytes - self.weight_bytes) * CACHE_SHARE[device.type])
 
     def require_room(self) -> None:
         """For the weights, and for the cache where the config alone describes it."""
         self._require(0)
-        if self._fused_token_bytes:
-            self.count_fused_blocks()
+        if self._fused_layers:
+            self._count_paged(Paging.of(self._fused_layers, self.kernels))
 
     def new_states(self, layers: Sequence[Recurrence]) -> StatePool | None:
         """They get at most half of the cache's memory, and their snapshots at most half of that."""
@@ -74,29 +74,35 @@ class Budget:
         num_seats = min(self.limits.max_batch, (room - num_snapshots * state) // (state + log))
         return StatePool(layers, max(1, num_seats), num_snapshots)
 
-    def count_fused_blocks(self, states: StatePool | None = None) -> int:
-        assert self._fused_token_bytes
-        return self.count_blocks(self._fused_token_bytes, states.num_bytes if states else 0)
+    def new_cache(self, layers: Sequence[Attention], states: StatePool | None) -> PagedCache:
+        paging = Paging.of(layers, self.kernels)
+        num_pages = self._count_paged(paging, states.num_bytes if states else 0)
+        return paging.new_cache(self.kernels, num_pages, self.cache_dtype, self.device)
 
-    def count_blocks(self, token_bytes: int, reserved: int = 0) -> int:
-        """The blocks to make, beside `reserved` bytes of other state."""
-        block_bytes = BLOCK_SIZE * token_bytes
-        limits, least = self.limits, block_bytes + reserved
+    def count_pages(self, page_bytes: int, num_tables: int, reserved: int) -> int:
+        """The pages to make, beside `reserved` bytes of other state."""
+        limits, least = self.limits, num_tables * page_bytes + reserved
         if limits.kv_memory and limits.kv_memory < least:
             raise ModelError(
                 f"kv_memory: {limits.kv_memory} bytes is too little memory; one block of the cache takes {least}"
             )
-        most = limits.max_batch * num_blocks_for(self.max_context) + num_blocks_for(limits.prefix_cache_tokens)
-        count = max(1, min(most, (self.cache_bytes - reserved) // block_bytes))
-        self._require(count * block_bytes + reserved)
+        num_blocks = limits.max_batch * num_blocks_for(self.max_context) + num_blocks_for(limits.prefix_cache_tokens)
+        count = max(num_tables, min(num_tables * num_blocks, (self.cache_bytes - reserved) // page_bytes))
+        self._require(count * page_bytes + reserved)
         return count
 
     def describe(self, path: Path) -> str:
-        dtype = torch.float32 if path == "stock" else self.cache_dtype
-        token_bytes = memory.token_bytes(memory.cache_shapes(self._checkpoint.config), dtype)
-        weights, cache, free = map(describe_bytes, (self.weight_bytes, 1000 * token_bytes, self.free_bytes))
-        cache = cache if path == "fused" else f"about {cache}"
-        return f"{weights} of weights, and {cache} for each 1,000 tokens of context; {free} is free"
+        kernels, dtype = (reference, torch.float32) if path == "stock" else (self.kernels, self.cache_dtype)
+        layers = memory.cache_layers(self._checkpoint.config)
+        lasting = [layer for layer in layers if (layer.window or self.max_context) >= self.max_context]
+        near, far = (describe_bytes(1000 * memory.token_bytes(each, kernels, dtype)) for each in (layers, lasting))
+        cache = f"{'about ' * (path != 'fused')}{near} for each 1,000 tokens of context"
+        if path != "stock" and len(lasting) < len(layers):
+            cache += f" ({far} past the window of {max(layer.window or 0 for layer in layers):,})"
+        return f"{describe_bytes(self.weight_bytes)} of weights, and {cache}; {describe_bytes(self.free_bytes)} is free"
+
+    def _count_paged(self, paging: Paging, reserved: int = 0) -> int:
+        return self.count_pages(paging.page_size * self.cache_dtype.itemsize, paging.tables.num_all, reserved)
 
     def _require(self, cache_bytes: int) -> None:
         if self.weight_bytes + cache_bytes > self.free_bytes:

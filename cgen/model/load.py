@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cgen.checkpoint import Checkpoint
 from cgen.checkpoint.progress import announcing_compiles
@@ -21,6 +20,7 @@ from cgen.model.budget import Budget, place
 from cgen.model.disk_prefixes import DiskPrefixes
 from cgen.model.fused.decoder import Decoder, read_decoder
 from cgen.model.fused.runner import FusedRunner
+from cgen.model.paging import PagedCache
 from cgen.model.runner import FUSED, Path, Route, Runner, require_self_check, use_torch_threads
 from cgen.model.select.predict import foresee, require_readable
 from cgen_kernels.backend import GpuBackend, is_cpu, is_gpu
@@ -62,8 +62,7 @@ def _build(weights: Weights, budget: Budget, route: Route) -> Runner:
     if route == FUSED:
         decoder = weights.remember("weights", "fused", lambda: read_decoder(weights))
         states = budget.new_states(decoder.recurrences)
-        num_blocks = budget.count_fused_blocks(states)
-        cache = kernels.new_cache(num_blocks, *decoder.cache_shape, budget.cache_dtype, weights.device)
+        cache = budget.new_cache(decoder.attentions, states)
         if is_gpu(kernels):
             return padded_runner(decoder, kernels, cache, limits.max_batch, budget.max_context, states)
         runner = FusedRunner(decoder, kernels, cache, states)
@@ -73,16 +72,16 @@ def _build(weights: Weights, budget: Budget, route: Route) -> Runner:
         runner = general_runner(weights, budget, route)
     if runner.can_rewind:
         _warm_up(runner, weights, limits.num_threads)
-    if is_cpu(kernels) and runner.shares_blocks and limits.prefix_cache_tokens and limits.disk_prefixes != "none":
-        entry = functools.partial(weights.entry, "prefixes", runner.route.path)
-        runner.disk_prefixes = DiskPrefixes(entry, kernels, runner.caches, limits.disk_prefixes == "system")
+    if is_cpu(kernels) and runner.cache and limits.prefix_cache_tokens and limits.disk_prefixes != "none":
+        entry = functools.partial(weights.entry, "prefixes", runner.route.path, runner.tables)
+        runner.disk_prefixes = DiskPrefixes(entry, kernels, runner.cache, limits.disk_prefixes == "system")
     return runner
 
 
 def padded_runner(
     decoder: Decoder,
     kernels: GpuBackend,
-    cache: Tensor,
+    cache: PagedCache,
     max_batch: int,
     max_context: int,
     states: StatePool | None = None,
@@ -92,18 +91,19 @@ def padded_runner(
 
     linears = [matrix for each in decoder.sublayers[:2] for matrix in (each.expand, each.project)]
     mixers = [each.mixer for each in decoder.sublayers if each.mixer]
-    require_self_check(kernels, linears, mixers, decoder.head, cache.dtype)
+    require_self_check(kernels, linears, mixers, decoder.head, cache.pages.dtype)
     return PaddedRunner(decoder, kernels, cache, max_batch, max_context, states)
 
 
 def _warm_up(runner: Runner, weights: Weights, num_threads: int) -> None:
     """Compile the kernels or load them from disk, and measure what a row of a draft costs on this machine."""
     mask = np.full(num_mask_words(runner.vocabulary_size), -1, np.int32)
+    tables = np.arange(runner.tables.num_all, dtype=np.int32).reshape(-1, 1, 1)
 
     def seconds(num_rows: int) -> float:
         rows, first = np.arange(num_rows, dtype=np.int32), np.zeros(1, np.int32)
         start = time.perf_counter()
-        runner.choose(runner.read(Batch(rows, rows, np.array([0, num_rows], np.int32), first[None], first)), [mask], [])
+        runner.choose(runner.read(Batch(rows, rows, np.array([0, num_rows], np.int32), tables, first)), [mask], [])
         return time.perf_counter() - start
 
     def row_cost() -> float:

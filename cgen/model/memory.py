@@ -8,10 +8,13 @@ import psutil
 import torch
 
 from cgen.checkpoint import Checkpoint
-from cgen.model.fused.families import Layout, head_dim, misfit
-from cgen.model.hf.recurrence import STATE_LAYERS
+from cgen.model.fused.families import Layout, head_dim, layer_kinds, misfit
+from cgen.model.hf.recurrence import STATE_LAYERS, setting
+from cgen_kernels.backend import Backend
+from cgen_kernels.types import BLOCK_SIZE, Attention
 
 PROCESS = Path("/proc/self")
+_WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 # For each version of cgroups: the file of the limit, the file of the use, and how memory.stat marks a whole subtree.
 _CGROUP_FILES = {
     "cgroup2": ("memory.max", "memory.current", ""),
@@ -82,20 +85,26 @@ def cache_dtype(checkpoint: Checkpoint, is_fp8: bool) -> torch.dtype:
     return torch.bfloat16 if is_fp8 else own_dtype(checkpoint)
 
 
-def token_bytes(shapes: Iterable[tuple[int, int]], dtype: torch.dtype) -> int:
-    """The keys and values of one token, from each layer's number of KV heads and their width."""
-    return sum(2 * num_heads * width for num_heads, width in shapes) * dtype.itemsize
+def token_bytes(layers: Iterable[Attention], kernels: Backend, dtype: torch.dtype) -> int:
+    """The keys and values of one token."""
+    return sum(map(kernels.cache_size, layers)) * dtype.itemsize // BLOCK_SIZE
 
 
-def cache_shapes(config: Any) -> list[tuple[int, int]]:
-    """For `token_bytes`, as far as the usual settings tell. They are exact for the fused path; the others measure."""
-    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+def cache_layers(config: Any) -> list[Attention]:
+    """As far as the usual settings tell. Their sizes and windows are exact for the fused path; the others measure."""
+    kinds = layer_kinds(config)
     layers = getattr(config, "per_layer_config", None) or [config] * len(kinds)
     return [
-        (
-            getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads,
-            getattr(layer, "qk_head_dim", None) or head_dim(layer),
-        )
+        _cache_layer(layer, kind)
         for layer, kind in zip(layers, kinds, strict=False)
         if kind not in STATE_LAYERS and hasattr(layer, "num_attention_heads")
     ]
+
+
+def _cache_layer(config: Any, kind: str) -> Attention:
+    num_heads, window = config.num_attention_heads, setting(config, _WINDOWS[kind]) if kind in _WINDOWS else None
+    if rank := setting(config, "kv_lora_rank"):
+        return Attention(
+            0, num_heads, 1, rank + setting(config, "qk_rope_head_dim", default=0), window, latent_dim=rank
+        )
+    return Attention(0, num_heads, setting(config, "num_key_value_heads") or num_heads, head_dim(config), window)

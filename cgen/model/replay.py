@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from cgen.checkpoint.progress import Progress
 from cgen.core.batch import Batch, Size
 from cgen.core.blocks import num_blocks_for
+from cgen.model.paging import PagedCache
 from cgen_kernels.cuda.graphs import Graphs, Inputs
 
 ROW_COUNTS = (1, 16, 32, 64, 128, 256, 384, 512, 768, 1024)  # a longer pass is enough work to hide its launches
@@ -17,9 +17,9 @@ CONTEXTS = (2048, 16384)  # and the longest; attention keeps room for each chunk
 MAX_QUERY_LENGTH = 32  # of a sequence that shares a graph with others; attention splits no longer ones
 
 
-def padded_sizes(max_batch: int, max_context: int, num_blocks: int) -> list[Size]:
+def padded_sizes(max_batch: int, max_context: int, cache: PagedCache) -> list[Size]:
     """In order, so that the first that holds a batch is the cheapest."""
-    max_blocks = min(num_blocks, num_blocks_for(max_context))
+    max_blocks = num_blocks_for(min(max_context, cache.paging.tables.capacity(len(cache.pages), reach=1)))
     lengths = {min(num_blocks_for(context), max_blocks) for context in CONTEXTS} | {max_blocks}
     shapes = {(count, 1, count) for count in ROW_COUNTS}
     shapes |= {(count, min(count, max_batch), min(count, MAX_QUERY_LENGTH)) for count in ROW_COUNTS}
@@ -37,14 +37,15 @@ class Replays:
         step: Callable[[list[Tensor], int], Tensor],
         arrays: Callable[[Batch], list[np.ndarray]],
         sizes: list[Size],
-        device: torch.device,
+        cache: PagedCache,
         may_wait: bool = False,
     ) -> None:
+        device, num_tables = cache.pages.device, cache.paging.tables.num_all
         self.graphs, self._arrays = Graphs(device), arrays
         self._replays = {}
         # The largest first, whose memory the others reuse.
         for size in Progress(sizes[::-1], desc="Recording the GPU's graphs"):
-            inputs = Inputs(arrays(Batch.blank(size)), device)
+            inputs = Inputs(arrays(Batch.blank(size, num_tables)), device)
             padded = partial(step, inputs.tensors, size.max_query_length)
             if not may_wait or self.graphs.can_capture(padded):
                 self._replays[size] = inputs, self.graphs.capture(padded)

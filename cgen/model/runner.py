@@ -8,14 +8,15 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cgen.core.batch import Batch
+from cgen.core.blocks import Tables
 from cgen.core.cached_text import CachedText
 from cgen.core.sample import Draw, Outcome
 from cgen.core.states import StatePool
 from cgen.errors import ModelError
 from cgen.model.disk_prefixes import DiskPrefixes
+from cgen.model.paging import PagedCache
 from cgen_kernels.backend import Backend, GpuBackend
 from cgen_kernels.types import Attention, Matrix, Recurrence
 
@@ -36,7 +37,8 @@ class Runner(Protocol):
 
     route: Route = FUSED
     vocabulary_size: int
-    num_blocks: int
+    num_pages: int
+    cache: PagedCache | None = None
     max_batch: int | None = None  # the most sequences, if blocks are not the only limit
     chunk: int = 256  # the most prompt tokens in one pass
     row_cost: float = 0.1  # the time of one row among many, as a share of a pass with one row
@@ -47,9 +49,8 @@ class Runner(Protocol):
     disk_prefixes: DiskPrefixes | None = None
 
     @property
-    def caches(self) -> list[tuple[Tensor, int]]:
-        """The tensors that hold the blocks, each with the `head_dim` that it was made for."""
-        return []
+    def tables(self) -> Tables:
+        return self.cache.paging.tables if self.cache else Tables()
 
     def read(self, batch: Batch) -> Any:
         """Begin to take the rows through the layers and into the cache."""
@@ -57,7 +58,9 @@ class Runner(Protocol):
     def choose(self, read: Any, masks: list[np.ndarray | None], draws: list[Draw], /) -> list[Outcome]:
         """An outcome for each of the batch's `logit_rows`, under its mask."""
 
-    def copy_block(self, source: int, target: int) -> None: ...
+    def copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        assert self.cache
+        self.cache.copy_pages(sources, targets)
 
     def use_threads(self, count: int) -> None:
         """Set the number of threads for passes that the calling thread runs."""
@@ -76,12 +79,6 @@ def stack_masks(masks: list[np.ndarray | None]) -> np.ndarray | None:
     if (some_mask := next((mask for mask in masks if mask is not None), None)) is None:
         return None
     return np.array([np.full_like(some_mask, -1) if mask is None else mask for mask in masks])
-
-
-def copy_block(cache: Tensor, source: int, target: int) -> None:
-    # torch would copy on its own threads, which then spin against the kernels'.
-    blocks = cache.view(torch.uint8).numpy() if cache.is_cpu else cache
-    blocks[target] = blocks[source]
 
 
 def use_threads(kernels: Backend, count: int) -> None:

@@ -44,7 +44,7 @@ class Loop:
             return
         with _failing(plan):
             try:
-                feeds = {slot: _feed(slot, count, drafts.get(slot, Draft())) for slot, count in plan.items()}
+                feeds = {slot: self._feed(slot, count, drafts.get(slot, Draft())) for slot, count in plan.items()}
                 with model_time(plan):
                     hidden = self.runner.read(Batch.of(list(feeds.values())))
             finally:
@@ -93,11 +93,10 @@ class Loop:
                 sequence.commit(pick._replace(origin="drafted") if is_drafted else pick)
         self.scheduler.advance(slot, num_cached)
 
-
-def _feed(slot: Slot, count: int, draft: Draft) -> Feed:
-    tokens, end = slot.sequence.tokens[slot.num_cached : slot.num_cached + count], slot.num_cached + count
-    choices = [position for position in draft.masks if position <= end]
-    return Feed(slot.key, (tokens + draft.tokens)[:count], slot.num_cached, [b.index for b in slot.blocks], choices)
+    def _feed(self, slot: Slot, count: int, draft: Draft) -> Feed:
+        tokens, end = slot.sequence.tokens[slot.num_cached : slot.num_cached + count], slot.num_cached + count
+        choices, pages = [position for position in draft.masks if position <= end], self.scheduler.pool.pages(slot.held)
+        return Feed(slot.key, (tokens + draft.tokens)[:count], slot.num_cached, pages, choices)
 
 
 @contextlib.contextmanager

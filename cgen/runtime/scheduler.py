@@ -3,13 +3,12 @@
 import contextlib
 import itertools
 import math
-import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from cgen.core.blocks import Block, BlockPool, num_blocks_for
+from cgen.core.blocks import BlockPool, Holding, num_blocks_for
 from cgen.core.cached_text import CachedText
 from cgen.core.sequence import Sequence
 from cgen.model import Runner
@@ -25,7 +24,7 @@ class Slot:
     sequence: Sequence
     key: int
     text: CachedText  # as of its start, or of its latest release
-    blocks: list[Block] = field(default_factory=list)
+    held: Holding = field(default_factory=Holding)
     num_cached: int = 0
     num_rewinds: int = 0  # those of the sequence that `num_cached` allows for
 
@@ -44,7 +43,10 @@ class Slot:
 class Scheduler:
     def __init__(self, runner: Runner, max_batch: int, num_kept_tokens: int) -> None:
         """`num_kept_tokens` is the size of the prefix cache."""
-        self.pool = BlockPool(runner.num_blocks, num_blocks_for(num_kept_tokens) if runner.shares_blocks else 0)
+        num_kept_blocks = num_blocks_for(num_kept_tokens) if runner.shares_blocks else 0
+        self.pool = BlockPool(runner.num_pages, runner.tables, num_kept_blocks)
+        self._reach = runner.chunk + MAX_DECODE_ROWS  # the most rows of one sequence in a pass
+        self.max_tokens = runner.tables.capacity(runner.num_pages, self._reach)  # of one sequence
         self.waiting: deque[Slot] = deque()
         self.running: list[Slot] = []  # oldest first
         self._runner, self._max_batch = (
@@ -68,7 +70,7 @@ class Scheduler:
     def admit(self) -> None:
         """Start waiting sequences, in order, while they fit, and skip what others have read meanwhile."""
         for slot in self.running:
-            if slot.is_reading or not slot.blocks:
+            if slot.is_reading or not slot.held.blocks:
                 self._reuse_prefix(slot)
         while self.waiting and len(self.running) < self._max_batch:
             slot = self.waiting[0]
@@ -116,16 +118,18 @@ class Scheduler:
 
     def advance(self, slot: Slot, num_cached: int) -> None:
         """Record what a pass has left in the cache, less what the sequence has taken back since."""
-        sequence, states = slot.sequence, self._runner.states
+        sequence, states, held = slot.sequence, self._runner.states, slot.held
         saved = states.confirm(slot.key, slot.text) if states else None
         if (disk := self._runner.disk_prefixes) and slot.num_cached < sequence.num_prompt:
-            disk.save(slot.text, [block.index for block in slot.blocks], slot.num_cached, num_cached, saved)
+            disk.save(slot.text, lambda: self.pool.pages(held), slot.num_cached, num_cached, saved)
         rewinds, slot.num_rewinds = sequence.rewinds[slot.num_rewinds :], len(sequence.rewinds)
         slot.num_cached = min(num_cached, len(sequence.tokens) - 1, *(length - 1 for length in rewinds))
         if rewinds:
             slot.refresh()
             # A block that others read must never be written again.
-            if not self._runner.can_rewind or any(each.parent for each in slot.blocks[slot.num_cached // BLOCK_SIZE :]):
+            is_shared = any(each.parent for each in held.blocks[slot.num_cached // BLOCK_SIZE :])
+            has_window = held.passing.keys() >= set(self.pool.tables.seen(slot.num_cached, slot.num_cached))
+            if is_shared or not has_window or not self._runner.can_rewind:
                 self._release(slot)
         is_long = self._is_long(sequence)
         if is_long != slot.text.is_long or (states and not states.can_resume(slot.key, slot.num_cached)):
@@ -133,36 +137,35 @@ class Scheduler:
             slot.text = replace(slot.text, is_long=is_long)
         # Others may share the whole blocks of the prompt at once.
         num_read = min(slot.num_cached, sequence.num_prompt) // BLOCK_SIZE
-        if num_read and not slot.blocks[num_read - 1].parent:
-            self.pool.publish(slot.blocks, slot.text, num_read * BLOCK_SIZE)
+        if num_read and not held.blocks[num_read - 1].parent:
+            self.pool.publish(held, slot.text, num_read * BLOCK_SIZE)
+        self.pool.slide(held, slot.num_cached, slot.text.marks)
 
     def _is_long(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) > (self._runner.rope_switch or math.inf)
 
     def _draft_room(self, slot: Slot) -> int:
         """A state can take back only so many rows, and one pass cannot cross to another rotation."""
-        room, switch = MAX_UNSURE - 1 if self._runner.states else sys.maxsize, self._runner.rope_switch
+        room, switch = MAX_UNSURE - 1 if self._runner.states else self._runner.chunk, self._runner.rope_switch
         return min(room, switch - len(slot.sequence.tokens)) if switch and not slot.text.is_long else room
 
     def _release(self, slot: Slot) -> None:
-        if slot.blocks:
+        if slot.held.blocks:
             slot.refresh()
-            self.pool.publish(slot.blocks, slot.text, slot.num_cached)
-            self.pool.release(slot.blocks)
-            self.pool.trim(len(slot.blocks))  # the latest conversation stays whole, however long
+            self.pool.publish(slot.held, slot.text, slot.num_cached)
+            self.pool.release(slot.held, [*slot.text.marks, slot.num_cached])
         if states := self._runner.states:
             states.end(slot.key, slot.text, slot.num_cached)
-        slot.blocks, slot.num_cached = [], 0
+        slot.num_cached = 0
         self._runner.end(slot.key)
 
-    def _grow(self, slot: Slot, num_tokens: int) -> bool:
-        num_missing = num_blocks_for(num_tokens) - len(slot.blocks)
-        if num_missing > self.pool.num_available:
-            return False
-        slot.blocks += [self.pool.allocate() for _ in range(num_missing)]
-        if num_missing > 0 and (disk := self._runner.disk_prefixes):
-            disk.wait_for([block.index for block in slot.blocks[-num_missing:]])
-        return True
+    def _grow(self, slot: Slot, num_tokens: int, start: int | None = None) -> bool:
+        """Get blocks for `num_tokens`, with the passing pages for one pass: the next, or one from `start`."""
+        start = slot.num_cached if start is None else start
+        seen = self.pool.tables.seen(start, min(num_tokens, start + self._reach))
+        if (pages := self.pool.grow(slot.held, num_tokens, seen)) and (disk := self._runner.disk_prefixes):
+            disk.wait_for(pages)
+        return pages is not None
 
     def _reuse_prefix(self, slot: Slot) -> None:
         sequence, num_before, states = slot.sequence, slot.num_cached, self._runner.states
@@ -183,17 +186,17 @@ class Scheduler:
 
     def _share_blocks(self, slot: Slot) -> None:
         path, num_known = self.pool.find(slot.text, len(slot.sequence.tokens) - 1)  # the last token gives the logits
-        if num_known > slot.num_cached and (states := self._runner.states):
-            num_known = states.longest(slot.text, num_known)
+        states = self._runner.states
+        while states and num_known > slot.num_cached and (saved := states.longest(slot.text, num_known)) < num_known:
+            path, num_known = self.pool.find(slot.text, saved)
         if num_known > slot.num_cached:
-            num_whole = num_known // BLOCK_SIZE
-            replaced = slot.blocks[:num_whole]
-            slot.blocks[:num_whole] = [self.pool.retain(block) for block in path[:num_whole]]
-            self.pool.release(replaced)
+            num_whole, last = num_known // BLOCK_SIZE, path[-1]
+            sources = last.pages + (last.passing.pages if last.passing else [])
+            self.pool.share(slot.held, path[:num_whole])
             slot.num_cached = max(slot.num_cached, num_whole * BLOCK_SIZE)
             if num_known % BLOCK_SIZE and self._grow(slot, num_known):
                 with model_time([slot]):
-                    self._runner.copy_block(path[num_whole].index, slot.blocks[num_whole].index)
+                    self._runner.copy_pages(sources, [table[num_whole] for table in self.pool.pages(slot.held)])
                 slot.num_cached = num_known
 
     def _restore_prefix(self, slot: Slot) -> None:
@@ -201,8 +204,9 @@ class Scheduler:
         disk, num_tokens = self._runner.disk_prefixes, len(slot.sequence.tokens)
         if disk and self._grow(slot, num_tokens):
             with model_time([slot]):
-                if prefix := disk.find(slot.text, slot.num_cached):
-                    disk.restore(prefix, [block.index for block in slot.blocks], slot.num_cached // BLOCK_SIZE)
+                prefix = disk.find(slot.text, slot.num_cached)
+                if prefix and self._grow(slot, num_tokens, prefix.num_tokens):
+                    disk.restore(prefix, self.pool.pages(slot.held), slot.num_cached // BLOCK_SIZE)
                     slot.num_cached = prefix.num_tokens
                     if states := self._runner.states:
                         states.restore(slot.key, prefix.num_tokens, prefix.state)

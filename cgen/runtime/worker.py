@@ -56,7 +56,7 @@ class Job:
 class Load(NamedTuple):
     num_running: int
     num_waiting: int
-    num_blocks: int  # of the KV cache, 32 tokens each
+    num_blocks: int  # pages of the KV cache, each 32 tokens of all layers or, with windows, of some
     num_used_blocks: int
     num_cached_blocks: int  # unused, but kept as the prefix cache
 
@@ -217,4 +217,4 @@ class LoopWorker(Worker):
 
     def _blocks(self) -> tuple[int, int, int]:
         pool = self._pool
-        return pool.num_blocks, pool.num_blocks - pool.num_available, pool.num_idle
+        return pool.num_pages, pool.num_pages - pool.num_available, pool.num_idle

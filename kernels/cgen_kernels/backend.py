@@ -41,15 +41,9 @@ class Backend(Protocol):
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor: ...
 
-    def new_cache(
-        self,
-        num_blocks: int,
-        num_layers: int,
-        num_kv_heads: int,
-        head_dim: int,
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> Tensor: ...
+    def cache_size(self, attention: Attention) -> int: ...
+
+    def new_cache(self, num_pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> Tensor: ...
 
     def attend(self, qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor: ...
 
@@ -65,7 +59,7 @@ class Backend(Protocol):
 class CpuBackend(Backend, Protocol):
     """Its `NAME` tells apart all targets that differ in a layout or a result, so its arrays can be kept on disk."""
 
-    def clear_tail(self, block: np.ndarray, num_kept: int, head_dim: int) -> None: ...
+    def clear_tail(self, page: np.ndarray, attention: Attention, num_kept: int) -> None: ...
 
 
 class GpuBackend(Backend, Protocol):

@@ -117,35 +117,44 @@ def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
     return matrix.data[tokens].float()
 
 
-def new_cache(
-    num_blocks: int, num_layers: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """An empty KV cache, [blocks, ...]. The layout within a block is the backend's own."""
-    return torch.zeros(num_blocks, num_layers, 2, BLOCK_SIZE, num_kv_heads, head_dim, dtype=dtype, device=device)
+def cache_size(attention: Attention) -> int:
+    """The numbers that a layer takes in a page, for one block of tokens. Their layout is the backend's own."""
+    return attention.num_parts * BLOCK_SIZE * attention.num_kv_heads * attention.head_dim
+
+
+def new_cache(num_pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An empty KV cache, [pages, at least `page_size`]."""
+    return torch.zeros(num_pages, page_size, dtype=dtype, device=device)
+
+
+def layer_cache(attention: Attention, cache: Tensor) -> Tensor:
+    """A view of one layer's part: [pages, keys and then any values, BLOCK_SIZE, KV heads, head_dim]."""
+    own = cache[:, attention.start : attention.start + cache_size(attention)]
+    return own.unflatten(1, (attention.num_parts, BLOCK_SIZE, attention.num_kv_heads, attention.head_dim))
 
 
 def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor:
     """Rotate the queries and keys, store the keys and values, and attend causally within each sequence.
 
     `qkv` is fp32 [rows, attention.num_inputs] and may be overwritten; the result is fp32
-    [rows, heads * head_dim]. A backend may round queries and probabilities to the cache's type. Slots past a
+    [rows, heads * value_dim]. A backend may round queries and probabilities to the cache's type. Slots past a
     sequence's end hold finite leftovers.
     """
-    counts = [attention.num_heads * (1 + attention.is_gated), attention.num_kv_heads, attention.num_kv_heads]
-    queries, keys, values = qkv.view(len(qkv), -1, attention.head_dim).split(counts, dim=1)
+    counts = [attention.num_heads * (1 + attention.is_gated), *[attention.num_kv_heads] * attention.num_parts]
+    queries, keys, *values = qkv.view(len(qkv), -1, attention.head_dim).split(counts, dim=1)
     queries, *gates = queries.unflatten(1, (attention.num_heads, -1)).unbind(2)
     queries = _rotate(rms_norm(queries, attention.query_norm), rows, attention.used_angles)
     keys = _rotate(rms_norm(keys, attention.key_norm), rows, attention.used_angles)
-    layer = cache[:, attention.layer]
+    layer, written = layer_cache(attention, cache), torch.stack([keys, *values], dim=1).to(cache.dtype)
     starts = rows.query_starts.tolist()
     results = []
-    for table, start, end in zip(rows.block_tables, starts, starts[1:], strict=False):
+    for table, start, end in zip(rows.block_tables[attention.table], starts, starts[1:], strict=False):
         positions = rows.positions[start:end]
         context = torch.arange(int(positions[-1]) + 1, device=qkv.device)
-        blocks, slots = table[context // BLOCK_SIZE], context % BLOCK_SIZE
-        layer[blocks[positions], 0, slots[positions]] = keys[start:end].to(cache.dtype)
-        layer[blocks[positions], 1, slots[positions]] = values[start:end].to(cache.dtype)
-        seen = (layer[blocks, part, slots].float() for part in range(2))
+        pages, slots = table[context // BLOCK_SIZE], context % BLOCK_SIZE
+        layer[pages[positions], :, slots[positions]] = written[start:end]
+        stored = layer[pages, :, slots].float()
+        seen = stored[:, 0], stored[:, -1, :, : attention.value_dim]
         results.append(_attend_one(queries[start:end], positions[:, None], *seen, attention=attention))
     return (torch.cat(results) * (gates[0].sigmoid() if gates else 1)).flatten(1)
 

@@ -84,7 +84,7 @@ class Norm:
 class Attention:
     """The settings of one attention layer."""
 
-    layer: int
+    start: int  # of its keys and values in a page of the KV cache
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -97,10 +97,21 @@ class Attention:
     sinks: Tensor | None = None  # fp32 [heads]: one more score in each softmax, which has no value
     is_chunked: bool = False  # whether the window starts anew at each multiple of its length, and does not slide
     is_gated: bool = False  # whether each query is followed by a gate, whose sigmoid multiplies the head's result
+    latent_dim: int = 0  # if set, a row brings no values: each is this many numbers from the start of its key
+    table: int = 0  # which of `Rows.block_tables` names its pages
+
+    @property
+    def num_parts(self) -> int:
+        """Keys and values, or keys alone."""
+        return 1 if self.latent_dim else 2
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def num_inputs(self) -> int:
-        return ((1 + self.is_gated) * self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+        return ((1 + self.is_gated) * self.num_heads + self.num_parts * self.num_kv_heads) * self.head_dim
 
     @property
     def used_angles(self) -> range:
@@ -187,14 +198,17 @@ class Rows:
     """Where the rows of one pass belong. Each sequence's rows are consecutive and in order of position."""
 
     positions: Tensor  # int32 [rows]
-    query_starts: (
-        Tensor  # int32 [sequences + 1]: the first row of each sequence, then the number of rows; zeros may pad
-    )
-    block_tables: Tensor  # int32 [sequences, blocks]: position p lies in block `table[p // BLOCK_SIZE]`
+    query_starts: Tensor  # int32 [sequences + 1]: each sequence's first row, then the number of rows; zeros may pad
+    # int32 [tables, sequences, blocks]: position p lies in page `table[p // BLOCK_SIZE]`, or past a window in any.
+    block_tables: Tensor
     cos: Tensor  # fp32 [rows, angles]
     sin: Tensor
     max_query_length: int  # the most rows of one sequence, so that no backend has to read a device tensor
     seats: Seats | None = None
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.query_starts) - 1
 
 
 @dataclass(frozen=True)

@@ -152,8 +152,10 @@ def test_head_masks_and_embedding_share_one_matrix(vocabulary):
 def attend_in_passes(backend, sequences, attention, dtype, pass_sizes):
     """Each sequence's results, feeding `pass_sizes[i]` rows of sequence i to each pass."""
     num_blocks = max(map(len, sequences)) // BLOCK_SIZE + 1
-    tables = torch.randperm(len(sequences) * num_blocks).int().view(len(sequences), -1)
-    cache = backend.new_cache(tables.numel(), 2, attention.num_kv_heads, attention.head_dim, dtype, torch.device("cpu"))
+    tables = torch.randperm(2 * len(sequences) * num_blocks).int().view(2, len(sequences), -1)
+    cache = backend.new_cache(
+        tables.numel(), attention.start + backend.cache_size(attention), dtype, torch.device("cpu")
+    )
     angles = torch.arange(num_blocks * BLOCK_SIZE)[:, None] * torch.logspace(0, -3, attention.used_angles.stop)
     cos, sin = angles.cos(), angles.sin()
     pending = [list(torch.arange(len(qkv)).split(size)) for qkv, size in zip(sequences, pass_sizes, strict=True)]
@@ -162,7 +164,7 @@ def attend_in_passes(backend, sequences, attention, dtype, pass_sizes):
         spans = [pending[i].pop(0) for i in active]
         lengths, positions = [len(span) for span in spans], torch.cat(spans)
         starts = torch.tensor([0, *lengths]).cumsum(0).int()
-        rows = Rows(positions.int(), starts, tables[active], cos[positions], sin[positions], max(lengths))
+        rows = Rows(positions.int(), starts, tables[:, active], cos[positions], sin[positions], max(lengths))
         qkv = torch.cat([sequences[i][span] for i, span in zip(active, spans, strict=True)])
         for i, result in zip(active, backend.attend(qkv, attention, rows, cache).split(lengths), strict=True):
             results[i].append(result)
@@ -178,7 +180,7 @@ def test_attention_matches_the_reference_however_it_is_cut(
     dtype, limit, num_heads, num_kv_heads, head_dim, window, normed
 ):
     norms = [Norm(torch.rand(head_dim) + 0.5, 1e-6) if normed else None for _ in range(2)]
-    attention = Attention(1, num_heads, num_kv_heads, head_dim, window, *norms)
+    attention = Attention(64, num_heads, num_kv_heads, head_dim, window, *norms, table=1)
     sequences = [torch.randn(length, (num_heads + 2 * num_kv_heads) * head_dim) for length in (610, 1, 70)]
     whole = attend_in_passes(cpu, sequences, attention, dtype, [610, 1, 70])
     assert error(whole, attend_in_passes(reference, sequences, attention, dtype, [200, 1, 70])) < limit
@@ -191,11 +193,12 @@ def test_attention_matches_the_reference_however_it_is_cut(
     [
         {"angles": range(3, 8), "is_gated": True, "scale": 0.4},
         {"angles": range(0), "window": 100, "is_chunked": True, "cap": 1.5, "sinks": torch.linspace(-3, 5, 4)},
+        {"angles": range(0), "latent_dim": 40, "head_dim": 72, "num_kv_heads": 1},
     ],
-    ids=["gated", "chunked"],
+    ids=["gated", "chunked", "latent"],
 )
 def test_attention_follows_its_settings(settings):
-    attention = Attention(0, 4, 2, 24, **settings)
+    attention = dataclasses.replace(Attention(0, 4, 2, 24), **settings)
     sequences = [torch.randn(length, attention.num_inputs) for length in (330, 5)]
     whole = attend_in_passes(cpu, sequences, attention, torch.float32, [330, 5])
     assert error(whole, attend_in_passes(reference, sequences, attention, torch.float32, [330, 5])) < 2e-6
@@ -228,16 +231,16 @@ def test_a_fused_stack_equals_its_separate_operations_on_any_number_of_threads(r
         expand = both(mixer.num_inputs if mixer else 256, 320, next(kinds), bias=True, gated=not mixer)[0]
         return Sublayer(Norm(torch.randn(320), 1e-5), expand, mixer, both(320, 128, next(kinds))[0], output_norm)
 
-    mixers = Attention(0, 4, 2, 32), None, recurrence, Attention(1, 4, 2, 32)
+    mixers = Attention(0, 4, 2, 32), None, recurrence, Attention(0, 4, 2, 32, table=1)
     sublayers = [*map(sublayer, mixers), sublayer(None, Norm(torch.randn(320), 1e-5))]
     assert cpu.fuse(sublayers)
     x, angles = torch.randn(40, 320), torch.randn(40, 16)
-    places = torch.arange(40).int(), torch.tensor([0, 40]).int(), torch.tensor([[1, 0]]).int()
+    places = torch.arange(40).int(), torch.tensor([0, 40]).int(), torch.tensor([[[1, 0]], [[2, 3]]]).int()
     seats = recurring.rows([(0, 40)], [[0, 0, 0, 39]], recurring.stores(recurrence, 1)).seats
     rows, results = Rows(*places, angles.cos(), angles.sin(), 40, seats), []
     for kernels, num_threads in [(SimpleNamespace(**vars(cpu) | {"fuse": reference.fuse}), 1), (cpu, 1), (cpu, 64)]:
         cpu.use_threads(num_threads)
-        cache = cpu.new_cache(2, 2, 2, 32, torch.bfloat16, x.device)
+        cache = cpu.new_cache(4, cpu.cache_size(mixers[0]), torch.bfloat16, x.device)
         results.append(backend.stack(kernels, sublayers)(x.clone(), rows, cache))
     assert torch.equal(results[0], results[1])
     assert torch.equal(results[0], results[2])
@@ -345,17 +348,22 @@ def test_the_generic_path_passes_when_compiled_for_avx2():
 def test_a_cleared_tail_is_as_if_it_had_never_been_written(head_dim):
     qkv, device = torch.randn(BLOCK_SIZE, 6 * head_dim), torch.device("cpu")
 
-    def block(count):
-        cache = cpu.new_cache(1, 2, 2, head_dim, torch.bfloat16, device)
-        places = torch.arange(count).int(), torch.tensor([0, count]).int(), torch.zeros(1, 1).int()
+    first = Attention(0, 2, 2, head_dim)
+    layers = first, dataclasses.replace(first, start=cpu.cache_size(first))
+
+    def page(count):
+        cache = cpu.new_cache(1, 2 * cpu.cache_size(first), torch.bfloat16, device)
+        places = torch.arange(count).int(), torch.tensor([0, count]).int(), torch.zeros(1, 1, 1).int()
         rows = Rows(*places, torch.ones(count, head_dim // 2), torch.zeros(count, head_dim // 2), count)
-        for layer in range(2):
-            cpu.attend(qkv[:count], Attention(layer, 2, 2, head_dim), rows, cache)
+        for layer in layers:
+            cpu.attend(qkv[:count], layer, rows, cache)
         return cache.numpy()[0]
 
     for count in (1, 6, 31, 32):
-        cpu.clear_tail(whole := block(BLOCK_SIZE), count, head_dim)
-        assert np.array_equal(whole, block(count))
+        whole = page(BLOCK_SIZE)
+        for layer in layers:
+            cpu.clear_tail(whole, layer, count)
+        assert np.array_equal(whole, page(count))
 
 
 def test_two_threads_launch_at_the_same_time():

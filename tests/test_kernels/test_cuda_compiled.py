@@ -158,10 +158,10 @@ def test_fp8_sums_leave_the_tensor_core_at_every_step(compile_launches):
     ids=["flagship", "normed and windowed", "fp32"],
 )
 def test_attention(compile_launches, capability, dtype, attention):
-    cache = cuda.new_cache(1, 2, attention.num_kv_heads, attention.head_dim, dtype, torch.device("cpu"))
+    cache = cuda.new_cache(1, cuda.cache_size(attention), dtype, torch.device("cpu"))
     products = []
     for num_rows in [1, 1000]:
-        positions, starts, tables = (torch.empty(shape, dtype=torch.int32) for shape in [num_rows, 2, (1, 64)])
+        positions, starts, tables = (torch.empty(shape, dtype=torch.int32) for shape in [num_rows, 2, (1, 1, 64)])
         angles = torch.empty(num_rows, attention.head_dim // 2)
         qkv = torch.empty(num_rows, attention.num_inputs)
         rows = Rows(positions, starts, tables, angles, angles, num_rows)
@@ -193,6 +193,8 @@ def test_each_kernel_on_a_card_with_adas_tiles_and_overlapping_launches(compile_
 def test_the_rarer_settings_of_a_sublayer(compile_launches, capability):
     wide = Attention(0, 16, 4, 256, 8192, None, None, range(32), 0.1, 50.0, torch.empty(16), True, True)
     test_attention(compile_launches, capability, torch.bfloat16, wide)
+    latent = Attention(0, 128, 1, 576, angles=range(0), latent_dim=512)
+    test_attention(compile_launches, capability, torch.bfloat16, latent)
     matrix = replace(empty_matrix(512, 256, FP8, gated=True), max_input=9.0, has_binary_scales=True, has_gelu=True)
     x = torch.empty(1, 256)
     assert len(compile_launches(cuda.linear, x, matrix) + compile_launches(cuda.add_normed, x, Norm(x[0], 0.1), x)) == 3

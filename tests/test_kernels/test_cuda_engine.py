@@ -61,8 +61,8 @@ def model():
     """A decoder, and a function that makes a cache for it."""
     torch.manual_seed(0)
     config = random_llama.config("8b" if ON_GPU else "tiny")
-    layout = config.num_hidden_layers, config.num_key_value_heads, config.head_dim
-    return random_llama.decoder(config, DEVICE), lambda: cuda.new_cache(40, *layout, torch.bfloat16, DEVICE)
+    decoder = random_llama.decoder(config, DEVICE)
+    return decoder, lambda: random_llama.cache(decoder, 40)
 
 
 def batch(*spans):
@@ -70,7 +70,7 @@ def batch(*spans):
     positions = np.concatenate([np.arange(*span, dtype=np.int32) for span in spans])
     starts = np.cumsum([0, *(end - start for start, end in spans)], dtype=np.int32)
     tables = np.arange(20 * len(spans), dtype=np.int32).reshape(-1, 20)[:, : max(end for _, end in spans) // 32 + 1]
-    return Batch(positions % 100, positions, starts, tables.copy(), np.arange(len(positions), dtype=np.int32))
+    return Batch(positions % 100, positions, starts, tables[None].copy(), np.arange(len(positions), dtype=np.int32))
 
 
 def test_a_tiny_model_gives_valid_calls_and_the_same_in_a_batch(load):
@@ -134,7 +134,7 @@ def test_padding_changes_neither_the_logits_nor_the_cache(model):
         assert [each.token for each in actual] == [each.logits.argmax() for each in expected]
         best = torch.tensor(np.array([each.logits for each in expected])).softmax(1).amax(1)
         assert [each.probability for each in actual] == pytest.approx(best.tolist(), rel=1e-4)
-        assert torch.equal(*caches)
+        assert torch.equal(*(cache.pages for cache in caches))
 
 
 @pytest.mark.skipif(ON_GPU, reason="a capture fails by itself if the host waits")
@@ -149,8 +149,8 @@ def test_the_captured_step_reads_no_value_and_launches_every_kernel_variant(monk
 
     monkeypatch.setattr(InterpretedFunction, "run", launch)
     monkeypatch.setattr(Graphs, "capture", lambda graphs, function: (function(), function)[1])
-    cache = cuda.new_cache(40, 1, config.num_key_value_heads, config.head_dim, torch.bfloat16, meta)
-    runner = PaddedRunner(random_llama.decoder(config, meta), cuda, cache, 2, 640)
+    decoder = random_llama.decoder(config, meta)
+    runner = PaddedRunner(decoder, cuda, random_llama.cache(decoder, 40), 2, 640)
     at_load = set(variants)
     assert {"_matmul_kernel", "_attention_kernel", "_merge_kernel", "_sample_kernel"} <= {each[0] for each in at_load}
     for spans in [[(0, 600)], [(0, 100), (300, 301)], [(0, 1)] * 3, [(300, 302)] * 20]:  # none fits a graph

@@ -215,14 +215,21 @@ def make_rows(spans, tables, head_dim):
     lengths = [end - start for start, end in spans]
     angles = positions[:, None].double() * 1e4 ** -torch.linspace(0, 1, head_dim // 2)
     starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-    return Rows(positions, starts, tables, angles.cos().float(), angles.sin().float(), max(lengths))
+    return Rows(
+        positions,
+        starts,
+        torch.stack([tables, tables.flip(1)]),
+        angles.cos().float(),
+        angles.sin().float(),
+        max(lengths),
+    )
 
 
 def random_cache(attention, num_sequences, num_tokens, dtype):
     """A cache full of leftovers, and shuffled block tables."""
     table_length = -(-num_tokens // BLOCK_SIZE)
     num_blocks = num_sequences * table_length
-    cache = cuda.new_cache(num_blocks, 2, attention.num_kv_heads, attention.head_dim, dtype, torch.device("cpu"))
+    cache = cuda.new_cache(num_blocks, attention.start + cuda.cache_size(attention), dtype, torch.device("cpu"))
     return cache.normal_(), torch.randperm(num_blocks, dtype=torch.int32).view(num_sequences, table_length)
 
 
@@ -230,15 +237,17 @@ def random_qkv(attention, num_rows):
     return torch.randn(num_rows, attention.num_inputs)
 
 
-FLAGSHIP = Attention(1, 32, 8, 128)
+FLAGSHIP = Attention(64, 32, 8, 128)
 LAYERS = {
-    "grouped": (Attention(1, 6, 2, 16, angles=range(2, 5), is_gated=True), torch.bfloat16),
+    "grouped": (Attention(64, 6, 2, 16, angles=range(2, 5), is_gated=True), torch.bfloat16),
     "normed": (
         Attention(0, 2, 2, 48, None, Norm(torch.linspace(1, 2, 48), 0.1), Norm(torch.linspace(2, 0, 48), 0.3)),
         torch.float16,
     ),
-    "windowed": (Attention(1, 5, 1, 32, window=40), torch.float32),
+    "windowed": (Attention(64, 5, 1, 32, window=40, table=1), torch.float32),
+    "latent": (Attention(0, 3, 1, 40, angles=range(0), latent_dim=32), torch.float32),
     **dict(on_gpu(("flagship", (FLAGSHIP, torch.bfloat16)), ("wide", (Attention(0, 8, 4, 256, 300), torch.bfloat16)))),
+    **dict(on_gpu(("deepseek", (Attention(0, 128, 1, 576, angles=range(0), latent_dim=512), torch.bfloat16)))),
 }
 ATTENTION_TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
 

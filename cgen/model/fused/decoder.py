@@ -26,10 +26,9 @@ class Decoder:
     embedding_factor: float = 1.0
 
     @property
-    def cache_shape(self) -> tuple[int, int, int]:
-        """The layers, KV heads and `head_dim`."""
-        attentions = [each.attention for each in self.sublayers if each.attention]
-        return len(attentions), attentions[0].num_kv_heads, attentions[0].head_dim
+    def attentions(self) -> list[Attention]:
+        """`Paging` gives them their places in the cache."""
+        return [each.attention for each in self.sublayers if each.attention]
 
     @property
     def recurrences(self) -> list[Recurrence]:
@@ -108,9 +107,8 @@ class _Reader:
 
     def _layer(self, layer: int) -> list[Sublayer]:
         prefix, kinds = f"{self.prefix}layers.{layer}.", self.layout.kinds
-        is_recurrent = kinds[layer] in STATE_LAYERS
-        index = sum((kind in STATE_LAYERS) == is_recurrent for kind in kinds[:layer])
-        mixer = self._recurrence(prefix, index) if is_recurrent else self._attention(prefix, index, layer)
+        index = sum(kind in STATE_LAYERS for kind in kinds[:layer])
+        mixer = self._recurrence(prefix, index) if kinds[layer] in STATE_LAYERS else self._attention(prefix, layer)
         parts = (self.layout.mixers[kinds[layer]], self.layout.mlp), (mixer, None), self.family.norms
         return [self._sublayer(prefix, *each) for each in zip(*parts, self.family.output_norms, strict=True)]
 
@@ -130,14 +128,14 @@ class _Reader:
             *more,
         )
 
-    def _attention(self, prefix: str, index: int, layer: int) -> Attention:
+    def _attention(self, prefix: str, layer: int) -> Attention:
         config, size, scalar = self.config, head_dim(self.config), setting(self.config, "query_pre_attn_scalar")
         query_norm, key_norm = [self._norm(f"{prefix}self_attn.{name}", size) for name in self.family.head_norms] or (
             None,
             None,
         )
         return Attention(
-            index,
+            0,
             config.num_attention_heads,
             config.num_key_value_heads,
             size,

@@ -11,6 +11,7 @@ from cgen.core.sample import Draw, Outcome
 from cgen.core.states import StatePool
 from cgen.model.fused.decoder import Decoder
 from cgen.model.fused.runner import FusedRunner
+from cgen.model.paging import PagedCache
 from cgen.model.replay import Replays, padded_sizes
 from cgen.model.runner import explaining_memory
 from cgen_kernels.backend import GpuBackend
@@ -30,7 +31,7 @@ class PaddedRunner(FusedRunner):
         self,
         decoder: Decoder,
         kernels: GpuBackend,
-        cache: Tensor,
+        cache: PagedCache,
         max_batch: int,
         max_context: int,
         states: StatePool | None = None,
@@ -39,28 +40,28 @@ class PaddedRunner(FusedRunner):
         self.chunk = 2048
         self.row_cost = 0.01  # an estimate: up to 16 rows share one tile of each matmul
         most = CHOICE_COUNTS[-1]
-        self._hidden = torch.zeros(most, decoder.head.num_inputs, dtype=torch.float32, device=cache.device)
+        self._hidden = torch.zeros(most, decoder.head.num_inputs, dtype=torch.float32, device=self._device)
         # Each row is a mask and then the settings of its draw, so that one copy brings both.
         num_words = num_mask_words(self.vocabulary_size)
-        self._choices = torch.zeros(most, num_words + NUM_SETTINGS, dtype=torch.int32, device=cache.device)
+        self._choices = torch.zeros(most, num_words + NUM_SETTINGS, dtype=torch.int32, device=self._device)
         # Between them these sizes launch every variant of every kernel, so a longer pass compiles nothing.
-        sizes = padded_sizes(max_batch, max_context, len(cache))
-        self._bodies = Replays(self._read, self._arrays, sizes, cache.device)
+        sizes = padded_sizes(max_batch, max_context, cache)
+        self._bodies = Replays(self._read, self._arrays, sizes, cache)
         # Captured last, these reuse none of the memory that holds a body's result.
         self._heads = {count: self._bodies.graphs.capture(partial(self._sample, count)) for count in CHOICE_COUNTS}
 
     def read(self, batch: Batch) -> Tensor:
         """The result lasts until the next call."""
-        with explaining_memory(self._cache.device):
+        with explaining_memory(self._device):
             if (hidden := self._bodies.run(batch)) is not None:
                 return hidden
-            return self._read(Inputs(self._arrays(batch), self._cache.device).tensors, batch.size.max_query_length)
+            return self._read(Inputs(self._arrays(batch), self._device).tensors, batch.size.max_query_length)
 
     def choose(self, hidden: Tensor, masks: list[np.ndarray | None], draws: list[Draw]) -> list[Outcome]:
         outcomes: list[Outcome] = []
         for start in range(0, len(draws), len(self._hidden)):
             part = slice(start, start + len(self._hidden))
-            with explaining_memory(self._cache.device):
+            with explaining_memory(self._device):
                 outcomes += self._choose(hidden[part], masks[part], draws[part])
         return outcomes
 

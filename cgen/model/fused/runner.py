@@ -1,5 +1,7 @@
 """A whole Batch in one pass over the model."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,24 +11,25 @@ from cgen.core.cached_text import CachedText
 from cgen.core.sample import Draw, Outcome
 from cgen.core.states import StatePool
 from cgen.model.fused.decoder import Decoder
-from cgen.model.runner import Runner, copy_block, stack_masks, use_threads
+from cgen.model.paging import PagedCache
+from cgen.model.runner import Runner, stack_masks, use_threads
 from cgen_kernels.backend import Backend, stack
 from cgen_kernels.types import Rows
 
 
 class FusedRunner(Runner):
-    def __init__(self, decoder: Decoder, kernels: Backend, cache: Tensor, states: StatePool | None = None) -> None:
+    cache: PagedCache
+
+    def __init__(self, decoder: Decoder, kernels: Backend, cache: PagedCache, states: StatePool | None = None) -> None:
         self.states, self.rope_switch = states, decoder.rotation.switch
         self._long_keys: set[int] = set()
-        self.vocabulary_size, self.num_blocks = decoder.head.num_outputs, len(cache)
-        self._decoder, self._kernels, self._cache = decoder, kernels, cache
-        self._whole = stack(kernels, decoder.sublayers)
+        self.vocabulary_size, self.cache, self.num_pages = decoder.head.num_outputs, cache, len(cache.pages)
+        self._decoder, self._kernels, self._device = decoder, kernels, cache.pages.device
+        placed = iter(cache.paging.layers)
+        sublayers = [replace(each, mixer=next(placed)) if each.attention else each for each in decoder.sublayers]
+        self._whole = stack(kernels, sublayers)
         # The last MLP feeds nothing but the logits, so only rows that need them go through it.
-        self._body, self._tail = stack(kernels, decoder.sublayers[:-1]), stack(kernels, decoder.sublayers[-1:])
-
-    @property
-    def caches(self) -> list[tuple[Tensor, int]]:
-        return [(self._cache, self._decoder.cache_shape[-1])]
+        self._body, self._tail = stack(kernels, sublayers[:-1]), stack(kernels, sublayers[-1:])
 
     def read(self, batch: Batch) -> Tensor:
         """Gives fp32 [len(batch.logit_rows), width]."""
@@ -40,9 +43,6 @@ class FusedRunner(Runner):
         stacked = None if (words := stack_masks(masks)) is None else self._send(words)
         logits = self._kernels.head(hidden, self._decoder.head, self._decoder.norm, stacked)
         return [Outcome(row) for row in logits.cpu().numpy()]
-
-    def copy_block(self, source: int, target: int) -> None:
-        copy_block(self._cache, source, target)
 
     def use_threads(self, count: int) -> None:
         use_threads(self._kernels, count)
@@ -69,9 +69,9 @@ class FusedRunner(Runner):
         if self._decoder.embedding_factor != 1:
             x *= self._decoder.embedding_factor
         if wants_all:
-            return self._whole(x, rows, self._cache)
-        x = self._body(x, rows, self._cache)
-        return self._tail(x.index_select(0, logit_rows), rows, self._cache) if len(logit_rows) else x[:0]
+            return self._whole(x, rows, self.cache.pages)
+        x = self._body(x, rows, self.cache.pages)
+        return self._tail(x.index_select(0, logit_rows), rows, self.cache.pages) if len(logit_rows) else x[:0]
 
     def _send(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._cache.device)
+        return torch.from_numpy(array).to(self._device)

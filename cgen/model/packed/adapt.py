@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from cgen.model.hf.recurrence import INTERLEAVED, PROJECTIONS, read_recurrence, rule_of
 from cgen.model.packed.attention import Pass
+from cgen.model.packed.latent import Latent
+from cgen_kernels.backend import Backend
 from cgen_kernels.types import Recurrence, Rule
 
 
@@ -33,7 +35,7 @@ class Recurrent(nn.Module):
         return self.out_proj(paged.kernels.recur(inputs, self.recurrence, paged.rows)[None])
 
 
-def adapt(model: Any) -> Callable[[], None]:
+def adapt(model: Any, kernels: Backend, cache_dtype: torch.dtype) -> Callable[[], None]:
     """Gives a function that undoes the changes."""
     changes: list[tuple[Any, str, Any]] = []
     recurrent = [(name, module, rule) for name, module in model.named_modules() if (rule := rule_of(module))]
@@ -41,6 +43,8 @@ def adapt(model: Any) -> Callable[[], None]:
         parent, _, field = name.rpartition(".")
         changes.append((model.get_submodule(parent), field, Recurrent(module, model.config, rule, layer)))
     for module in model.modules():
+        if Latent.fits(module):
+            changes.append((module, "expand_kv", Latent(module, kernels, cache_dtype)))
         # Llama 4 scales some queries by their places in the pass. The paged attention knows their positions.
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             changes += [(module, "attn_temperature_tuning", False), (module, "scales_by_position", True)]

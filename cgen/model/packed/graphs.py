@@ -8,8 +8,8 @@ from torch import Tensor
 
 from cgen.core.batch import Batch
 from cgen.core.states import StatePool
-from cgen.model.packed.attention import PagedCache
 from cgen.model.packed.runner import PackedRunner
+from cgen.model.paging import PagedCache
 from cgen.model.replay import Replays, padded_sizes
 from cgen_kernels.backend import Backend
 
@@ -28,9 +28,9 @@ class ReplayedRunner(PackedRunner):
         max_context: int,
     ) -> None:
         super().__init__(model, kernels, device, cache, states)
-        sizes = [size for size in padded_sizes(max_batch, max_context, cache.num_blocks) if size.num_rows <= MAX_ROWS]
+        sizes = [size for size in padded_sizes(max_batch, max_context, cache) if size.num_rows <= MAX_ROWS]
         self._logits = torch.empty(MAX_ROWS, self.vocabulary_size, dtype=torch.float32, device=device)
-        self._replays = Replays(self._step, self._arrays, sizes, device, may_wait=True)
+        self._replays = Replays(self._step, self._arrays, sizes, cache, may_wait=True)
 
     def logits(self, batch: Batch, masks: np.ndarray | None) -> Tensor:
         replayed = self._replays.run(batch)

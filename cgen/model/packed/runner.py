@@ -9,24 +9,22 @@ from torch import Tensor
 from cgen.core.batch import Batch
 from cgen.core.states import StatePool
 from cgen.model.hf.runner import GeneralRunner
-from cgen.model.packed.attention import PagedCache, Pass
-from cgen.model.runner import copy_block
+from cgen.model.packed.attention import Pass
+from cgen.model.paging import PagedCache
 from cgen_kernels.backend import Backend
 from cgen_kernels.types import Rows
 
 
 class PackedRunner(GeneralRunner):
+    cache: PagedCache
+
     def __init__(
         self, model: Any, kernels: Backend, device: torch.device, cache: PagedCache, states: StatePool | None
     ) -> None:
         """The model must be adapted, and its attention implementation `attention.PAGED`."""
         super().__init__(model, kernels, device)
-        self.states = states
-        self.num_blocks, self._cache, self._head = cache.num_blocks, cache, model.get_output_embeddings()
-
-    @property
-    def caches(self) -> list[tuple[Tensor, int]]:
-        return [(tensor, head_dim) for (_, head_dim), tensor in self._cache.tensors.items()]
+        self.states, self.cache, self.num_pages = states, cache, len(cache.pages)
+        self._head = model.get_output_embeddings()
 
     def logits(self, batch: Batch, masks: np.ndarray | None) -> Tensor:
         tensors = [torch.from_numpy(array).to(self._device) for array in self._arrays(batch)]
@@ -47,9 +45,5 @@ class PackedRunner(GeneralRunner):
                 position_ids=positions.long()[None],
                 use_cache=False,
                 return_dict=True,
-                paged=Pass(self._kernels, iter(self._cache.layers), rows),
+                paged=Pass(self._kernels, iter(self.cache.paging.layers), rows, self.cache.pages),
             ).logits[0]
-
-    def copy_block(self, source: int, target: int) -> None:
-        for tensor in self._cache.tensors.values():
-            copy_block(tensor, source, target)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
+from cgen.model.packed.latent import latent_of
 from cgen.model.stock.runner import cache_keyword
 from cgen_kernels.types import Attention
 
@@ -40,6 +41,7 @@ class Call(NamedTuple):
     value: Tensor
     mask: Any
     options: dict[str, Any]
+    is_latent: bool
 
 
 class _LongCache(DynamicCache):
@@ -111,6 +113,7 @@ def _layer(call: Call, max_context: int, chunk: int | None) -> Attention:
         cap=cap,
         sinks=None if sinks is None else sinks.detach().flatten().float(),
         is_chunked=is_chunked,
+        latent_dim=call.value.shape[-1] * call.is_latent,
     )
 
 
@@ -135,8 +138,10 @@ def _record(
     """Each row sees only itself, so it does not matter where the others are."""
     if (calls := options.pop("calls", None)) is None:
         raise UnfitError("it does not pass keywords on to its attention")
-    calls.append(Call(query, key, value, attention_mask, options))
-    return value.repeat_interleave(query.shape[1] // value.shape[1], dim=1).transpose(1, 2).contiguous(), None
+    latent = latent_of(module)
+    calls.append(Call(query, key, value, attention_mask, options, is_latent=bool(latent)))
+    result = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1).transpose(1, 2).contiguous()
+    return latent.expand(result) if latent else result, None
 
 
 AttentionInterface.register(RECORDING, _record)

@@ -12,16 +12,14 @@ from cgen.model.hf import internals
 from cgen.model.hf.assemble import assemble
 from cgen.model.hf.linear import Linear
 from cgen.model.hf.runner import GeneralRunner, blaming
-from cgen.model.memory import token_bytes
 from cgen.model.packed.adapt import adapt, recurrences
-from cgen.model.packed.attention import PagedCache
 from cgen.model.packed.runner import PackedRunner
 from cgen.model.runner import Route, require_self_check
 from cgen.model.select.attention_check import UnfitError
 from cgen.model.select.trial import probing
 from cgen.model.stock.runner import Footprint, Habits, State, StockRunner
 from cgen_kernels.backend import GpuBackend, is_gpu
-from cgen_kernels.types import Attention
+from cgen_kernels.types import BLOCK_SIZE, Attention
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +44,7 @@ def general_runner(weights: Weights, budget: Budget, route: Route) -> GeneralRun
     if internals.attention_in_use(model) != attention:
         model.set_attn_implementation(attention)
     if not stock:
-        adapt(model)
+        adapt(model, weights.kernels, budget.cache_dtype)
     if is_gpu(weights.kernels):
         _check_kernels(model, weights.kernels, layers, budget.cache_dtype)
     runner = _stock(model, weights, budget, *stock) if stock else _packed(model, weights, budget, layers)
@@ -70,10 +68,8 @@ def _try(model: Any, weights: Weights, route: Route, max_context: int) -> Verdic
 
 
 def _packed(model: Any, weights: Weights, budget: Budget, layers: list[Attention]) -> PackedRunner:
-    shapes = [(layer.num_kv_heads, layer.head_dim) for layer in layers]
     states = budget.new_states(recurrences(model))
-    num_blocks = budget.count_blocks(token_bytes(shapes, budget.cache_dtype), states.num_bytes if states else 0)
-    cache = PagedCache(layers, weights.kernels, num_blocks, budget.cache_dtype, weights.device)
+    cache = budget.new_cache(layers, states)
     if not is_gpu(weights.kernels):
         return PackedRunner(model, weights.kernels, weights.device, cache, states)
     from cgen.model.packed.graphs import ReplayedRunner  # it imports triton, which only Linux has
@@ -87,8 +83,8 @@ def _stock(model: Any, weights: Weights, budget: Budget, habits: Habits, footpri
     if habits.feed == "all":
         log.warning("%s has no cache that gives right results, so each token rereads all.", weights.checkpoint.name)
     max_batch = max(1, min(budget.limits.max_batch, budget.cache_bytes // 2 // max(1, footprint.fixed)))
-    num_blocks = budget.count_blocks(footprint.per_token, max_batch * footprint.fixed)
-    runner = StockRunner(model, weights.kernels, weights.device, habits, num_blocks, max_batch)
+    num_pages = budget.count_pages(BLOCK_SIZE * footprint.per_token, 1, max_batch * footprint.fixed)
+    runner = StockRunner(model, weights.kernels, weights.device, habits, num_pages, max_batch)
     with torch.no_grad():
         runner.advance(State(), [0, 0], 2)
     return runner

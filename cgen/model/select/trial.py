@@ -23,8 +23,9 @@ from cgen.model.hf.experts import Experts
 from cgen.model.hf.linear import Linear
 from cgen.model.hf.runner import blaming
 from cgen.model.packed.adapt import adapt, recurrences
-from cgen.model.packed.attention import PAGED, PagedCache
+from cgen.model.packed.attention import PAGED
 from cgen.model.packed.runner import PackedRunner
+from cgen.model.paging import Paging
 from cgen.model.select.attention_check import RECORDING, UnfitError, agree, check_attention
 from cgen.model.select.predict import has_softcap, rope_switch
 from cgen.model.stock.runner import Feed, Footprint, Habits, State, StockRunner
@@ -95,7 +96,7 @@ class Probe:
     def pack(self, max_context: int) -> list[Attention]:
         """Leave the model with the packed path's attention, and give the settings of each call of that."""
         with self._trying(RECORDING), contextlib.ExitStack() as undoing:
-            undoing.callback(adapt(self._model))
+            undoing.callback(adapt(self._model, reference, torch.float32))
             layers = check_attention(self._model, self._row(0), max_context)
             self._model.set_attn_implementation(PAGED)
             self._compare_packed(layers)
@@ -115,7 +116,9 @@ class Probe:
             return self._compare_stock("all")
 
     def _compare_packed(self, layers: list[Attention]) -> None:
-        cache = PagedCache(layers, reference, 2, torch.float32, self._device)
+        paging = Paging.of(layers, reference)
+        tables = np.arange(2 * paging.tables.num_all, dtype=np.int32).reshape(-1, 2, 1)
+        cache = paging.new_cache(reference, tables.size, torch.float32, self._device)
         states = StatePool(recurrent, 2, 0) if (recurrent := recurrences(self._model)) else None
         runner = PackedRunner(self._model, reference, self._device, cache, states)
         mask = np.full(num_mask_words(runner.vocabulary_size), 0x55555555, np.int32)
@@ -125,7 +128,7 @@ class Probe:
                 tokens=self._tokens[:, start:end].ravel(),
                 positions=np.tile(np.arange(start, end, dtype=np.int32), 2),
                 query_starts=np.array([0, count, 2 * count], np.int32),
-                block_tables=np.array([[0], [1]], np.int32),
+                block_tables=tables,
                 logit_rows=np.array([count - 1, 2 * count - 1], np.int32),
             )
             if not agree(runner.logits(batch, np.stack([mask] * 2))[:, ::2], self._expected[:, end - 1, ::2]):

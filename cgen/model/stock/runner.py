@@ -51,15 +51,15 @@ def cache_keyword(model: Any) -> str | None:
 
 
 class StockRunner(GeneralRunner):
-    """Its blocks hold nothing. The scheduler counts them, which bounds the tokens in all the sequences' caches."""
+    """Its pages hold nothing. The scheduler counts them, which bounds the tokens in all the sequences' caches."""
 
     can_rewind = shares_blocks = False
 
     def __init__(
-        self, model: Any, kernels: Backend, device: torch.device, habits: Habits, num_blocks: int, max_batch: int
+        self, model: Any, kernels: Backend, device: torch.device, habits: Habits, num_pages: int, max_batch: int
     ) -> None:
         super().__init__(model, kernels, device)
-        self.habits, self.num_blocks, self.max_batch = habits, num_blocks, max_batch
+        self.habits, self.num_pages, self.max_batch = habits, num_pages, max_batch
         self._states: dict[int, State] = {}
         self._cache_keyword = cache_keyword(model)
         self._keywords = set(inspect.signature(model.forward).parameters)
@@ -82,9 +82,6 @@ class StockRunner(GeneralRunner):
                 assert logits is not None
                 rows.append(logits)
         return torch.cat(rows)
-
-    def copy_block(self, source: int, target: int) -> None:
-        raise AssertionError("sequences share no blocks on this runner")
 
     def advance(self, state: State, tokens: list[int], end: int) -> Tensor | None:
         """Bring `state` towards `tokens[:end]`. Gives the last token's logits once `end` is the end of `tokens`."""

@@ -1,6 +1,6 @@
 """The numba backend."""
 
-from cgen_kernels.cpu.attention import attend, clear_tail, new_cache
+from cgen_kernels.cpu.attention import attend, cache_size, clear_tail, new_cache
 from cgen_kernels.cpu.matmul import head, linear
 from cgen_kernels.cpu.norm import add_normed
 from cgen_kernels.cpu.pack import embed, pack
@@ -19,6 +19,7 @@ __all__ = [
     "NAME",
     "add_normed",
     "attend",
+    "cache_size",
     "clear_tail",
     "embed",
     "fuse",

@@ -23,36 +23,56 @@ from cgen_kernels.types import BLOCK_SIZE, Attention, Rows
 SEGMENT = 8  # blocks between updates of the softmax
 TASK_ROWS = 8 * MAX_ROWS  # queries that share one reading of the keys and values
 NO_WINDOW = 1 << 40
-# Blocks whose distance is a multiple of 64 KiB would compete for the same cache sets.
-BLOCK_PADDING = 2048
+# Pages whose distance is a multiple of 64 KiB would compete for the same cache sets.
+PAGE_PADDING = 2048
 ATTENTION_PHASES = 2
-_SIZES = ("layer", "num_heads", "num_kv_heads", "head_dim", "num_inputs", "window", "first_angle", "num_angles")
+_SIZES = ("start", "table", "num_heads", "num_kv_heads", "head_dim", "value_dim", "num_inputs")
+_SETTINGS = ("latent_dim", "is_chunked", "is_gated")
 ATTENTION = record(
-    (*_SIZES, "is_chunked", "is_gated", "sinks", "query_gains", "key_gains"), ("query_eps", "key_eps", "scale", "cap")
+    (
+        *_SIZES,
+        *_SETTINGS,
+        "width",
+        "value_width",
+        "window",
+        "first_angle",
+        "num_angles",
+        "sinks",
+        "query_gains",
+        "key_gains",
+    ),
+    ("query_eps", "key_eps", "scale", "cap"),
 )
 
 
-def new_cache(
-    num_blocks: int, num_layers: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """See `reference.new_cache`. A block takes memory once it is written."""
-    block = num_layers * num_kv_heads * 2 * BLOCK_SIZE * (head_dim + -head_dim % PANEL)
-    return allocate((num_blocks, block + BLOCK_PADDING), dtype)
+def _widths(attention: Attention) -> list[int]:
+    """Of a key and a value, in whole panels."""
+    return [size + -size % PANEL for size in (attention.head_dim, attention.value_dim)]
 
 
-def clear_tail(block: np.ndarray, num_kept: int, head_dim: int) -> None:
-    """Zero all but the first `num_kept` tokens of one block of a cache."""
-    width, group = head_dim + -head_dim % PANEL, 4 // np.dtype(operand_type(block)).itemsize
+def cache_size(attention: Attention) -> int:
+    """See `reference.cache_size`. A latent is stored twice, since keys and values are multiplied in two layouts."""
+    return attention.num_kv_heads * BLOCK_SIZE * sum(_widths(attention))
+
+
+def new_cache(num_pages: int, page_size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """See `reference.new_cache`. A page takes memory once it is written."""
+    return allocate((num_pages, page_size + PAGE_PADDING), dtype)
+
+
+def clear_tail(page: np.ndarray, attention: Attention, num_kept: int) -> None:
+    """Zero all but the first `num_kept` tokens of one layer in a page."""
+    (width, value_width), group = _widths(attention), 4 // np.dtype(operand_type(page)).itemsize
     tokens = np.arange(BLOCK_SIZE)
     in_keys = np.broadcast_to(tokens[:, None], (width // group, BLOCK_SIZE, group))
-    in_values = np.broadcast_to(tokens.reshape(-1, 1, group), (width // PANEL, BLOCK_SIZE // group, PANEL, group))
-    heads = block[:-BLOCK_PADDING].reshape(-1, 2 * BLOCK_SIZE * width)
+    in_values = np.broadcast_to(tokens.reshape(-1, 1, group), (value_width // PANEL, BLOCK_SIZE // group, PANEL, group))
+    heads = page[attention.start :][: cache_size(attention)].reshape(attention.num_kv_heads, -1)
     np.copyto(heads, 0, where=np.append(in_keys, in_values) >= num_kept)
 
 
 def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor:
     """See `reference.attend`."""
-    out = np.empty((len(qkv), attention.num_heads * attention.head_dim), np.float32)
+    out = np.empty((len(qkv), attention.num_heads * attention.value_dim), np.float32)
     jobs = np.array([describe_attention(attention)], ATTENTION)
     launch(_attend, ATTENTION_PHASES, jobs, qkv.numpy().ravel(), out.ravel(), *describe_pass(rows, cache))
     return torch.from_numpy(out)
@@ -62,16 +82,11 @@ def describe_attention(attention: Attention) -> tuple[Any, ...]:
     """The fields of an ATTENTION record."""
     norms = attention.query_norm, attention.key_norm
     return (
-        attention.layer,
-        attention.num_heads,
-        attention.num_kv_heads,
-        attention.head_dim,
-        attention.num_inputs,
+        *(getattr(attention, name) for name in (*_SIZES, *_SETTINGS)),
+        *_widths(attention),
         attention.window or NO_WINDOW,
         attention.used_angles.start,
         len(attention.used_angles),
-        attention.is_chunked,
-        attention.is_gated,
         address(attention.sinks),
         *(address(norm.weight if norm else None) for norm in norms),
         *(norm.eps if norm else 0.0 for norm in norms),
@@ -117,19 +132,19 @@ def run_attention(
     out: np.ndarray,
     positions: np.ndarray,
     query_starts: np.ndarray,
-    tables: np.ndarray,
+    all_tables: np.ndarray,
     cos: np.ndarray,
     sin: np.ndarray,
     cache: np.ndarray,
     operand: np.ndarray,
 ) -> None:
     """One thread's share of an ATTENTION `job`. `operand` is empty: its type is the one that queries are held in."""
-    head_dim, num_shared = job.head_dim, job.num_heads // job.num_kv_heads
-    width = head_dim + -head_dim % PANEL
-    vector = np.zeros(width, np.float32)
+    tables, num_shared = all_tables[job.table], job.num_heads // job.num_kv_heads
+    width, value_width, head_size = job.width, job.value_width, BLOCK_SIZE * (job.width + job.value_width)
+    vector, result = np.zeros(width, np.float32), np.empty(value_width, np.float32)
     kv_head = claim(progress, member, job.num_kv_heads)
     while kv_head >= 0:
-        start = (job.layer * job.num_kv_heads + kv_head) * 2 * BLOCK_SIZE * width
+        start = job.start + kv_head * head_size
         write_head(job, qkv, kv_head, vector, positions, query_starts, tables, cos, sin, cache, start, operand)
         kv_head = claim(progress, member, job.num_kv_heads)
 
@@ -138,10 +153,10 @@ def run_attention(
     for sequence in range(len(tables)):
         num_parts = max(num_parts, -((query_starts[sequence] - query_starts[sequence + 1]) * num_shared // TASK_ROWS))
     num_tasks = job.num_kv_heads * len(tables) * num_parts
-    gains, sinks = array_at(job.query_gains, head_dim, qkv), array_at(job.sinks, job.num_heads, qkv)
+    gains, sinks = array_at(job.query_gains, job.head_dim, qkv), array_at(job.sinks, job.num_heads, qkv)
     queries = np.empty(TASK_ROWS * width, operand.dtype)
     places = np.empty(TASK_ROWS, np.int64)
-    totals = np.empty(TASK_ROWS * (width + LANES), np.float32)  # each row's weighted values, then its weights' sum
+    totals = np.empty(TASK_ROWS * (value_width + LANES), np.float32)  # a row's weighted values, then its weights' sum
     peaks = np.empty(TASK_ROWS, np.float32)
     scores = np.empty(SEGMENT * MAX_ROWS * BLOCK_SIZE, np.float32)
     probabilities = np.empty(SEGMENT * MAX_ROWS * BLOCK_SIZE, operand.dtype)
@@ -162,26 +177,26 @@ def run_attention(
             rotate(job, vector, gains, job.query_eps, cos, sin, row)
             for at in range(0, width, LANES):
                 store(queries, (at // CHUNK * TASK_ROWS + query) * CHUNK + at % CHUNK, load(vector, at))
-            for at in range(0, width + LANES, LANES):
-                store(totals, query * (width + LANES) + at, 0)
+            for at in range(0, value_width + LANES, LANES):
+                store(totals, query * (value_width + LANES) + at, 0)
             places[query], peaks[query] = positions[row], -1e30
-        start = (job.layer * job.num_kv_heads + kv_head) * 2 * BLOCK_SIZE * width
+        start = job.start + kv_head * head_size
         _sweep(job, queries, places, count, tables[sequence], cache, start, scores, probabilities, peaks, totals)
         for query in range(count):
             row, head = (
                 first_row + (offset + query) // num_shared,
                 kv_head * num_shared + (offset + query) % num_shared,
             )
-            weight = lane_sum(load(totals, query * (width + LANES) + width))
+            weight = lane_sum(load(totals, query * (value_width + LANES) + value_width))
             if len(sinks):
                 weight += np.float32(np.exp(sinks[head] - peaks[query] * job.scale))
             if job.is_gated:
                 read_head(job, qkv, row, 2 * head + 1, vector)
-            for at in range(0, width, LANES):
-                value = load(totals, query * (width + LANES) + at) / weight
-                store(scores, at, value / (1 + exp(0 - load(vector, at))) if job.is_gated else value)
-            for i in range(head_dim):
-                out[np.uint64((row * job.num_heads + head) * head_dim + i)] = scores[i]
+            for at in range(0, value_width, LANES):
+                value = load(totals, query * (value_width + LANES) + at) / weight
+                store(result, at, value / (1 + exp(0 - load(vector, at))) if job.is_gated else value)
+            for i in range(job.value_dim):
+                out[np.uint64((row * job.num_heads + head) * job.value_dim + i)] = result[i]
         task = claim(progress, member, num_tasks)
 
 
@@ -205,9 +220,9 @@ def _sweep(
     totals: np.ndarray,
 ) -> None:
     """Take a task's queries through every segment that they see."""
-    width = job.head_dim + -job.head_dim % PANEL
+    width, value_width = job.width, job.value_width
     values, stride, tile_size = BLOCK_SIZE * width, cache.shape[1], MAX_ROWS * BLOCK_SIZE
-    last_block = places[count - 1] // BLOCK_SIZE
+    last_block, head_size = places[count - 1] // BLOCK_SIZE, BLOCK_SIZE * (width + value_width)
     first_segment = _first_seen(job, places[0]) // (BLOCK_SIZE * SEGMENT)
     for first in range(first_segment * SEGMENT, last_block + 1, SEGMENT):
         for top in range(0, count, MAX_ROWS):
@@ -227,11 +242,11 @@ def _sweep(
                 _weigh(job, scores, row, num_blocks, low, place - passed, probabilities, peaks, totals, top)
             for block in range(num_blocks):
                 here, later = table[first + block] * stride, first + block + SEGMENT
-                ahead = table[later] * stride if later <= last_block else table[block] * stride + 2 * values
-                for at in range(0, width, PANEL):
+                ahead = table[later] * stride if later <= last_block else table[block] * stride + head_size
+                for at in range(0, value_width, PANEL):
                     multiply_panel(
-                        totals, top * (width + LANES) + at, width + LANES, probabilities, block * tile_size, tile_size,
-                        cache, here + head_start + values + at * BLOCK_SIZE, ahead - here - values,
+                        totals, top * (value_width + LANES) + at, value_width + LANES, probabilities, block * tile_size,
+                        tile_size, cache, here + head_start + values + at * BLOCK_SIZE, ahead - here - values,
                         FULL_PACE, height, 1, True,
                     )  # fmt: skip
 
@@ -250,8 +265,7 @@ def _weigh(
     top: int,
 ) -> None:
     """Turn one row's scores for a segment into weights, and bring its totals to the new peak."""
-    width = job.head_dim + -job.head_dim % PANEL
-    start, tile_size = row * BLOCK_SIZE, MAX_ROWS * BLOCK_SIZE
+    value_width, start, tile_size = job.value_width, row * BLOCK_SIZE, MAX_ROWS * BLOCK_SIZE
     highest = full(peaks[top + row])
     for block in range(num_blocks):
         at, low, high = start + block * tile_size, first_seen - block * BLOCK_SIZE, last_seen - block * BLOCK_SIZE + 1
@@ -265,17 +279,17 @@ def _weigh(
             store(scores, at + LANES, keep_lanes(load(scores, at + LANES), seen >> LANES))
         highest = maximum(highest, maximum(load(scores, at), load(scores, at + LANES)))
     peak, scale = lane_max(highest), np.float32(job.scale)
-    own = (top + row) * (width + LANES)
+    own = (top + row) * (value_width + LANES)
     if peak > peaks[top + row]:
         decay = exp(full(peaks[top + row] - peak) * scale)
-        for at in range(own, own + width + LANES, LANES):
+        for at in range(own, own + value_width + LANES, LANES):
             store(totals, at, load(totals, at) * decay)
         peaks[top + row] = peak
-    weight = load(totals, own + width)
+    weight = load(totals, own + value_width)
     for block in range(num_blocks):
         at = start + block * tile_size
         left, right = exp((load(scores, at) - peak) * scale), exp((load(scores, at + LANES) - peak) * scale)
         store(probabilities, at, left)
         store(probabilities, at + LANES, right)
         weight = weight + (left + right)
-    store(totals, own + width, weight)
+    store(totals, own + value_width, weight)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cgen_kernels.cpu.memory import address, array_at, record
-from cgen_kernels.cpu.operands import LINE, operand_type
+from cgen_kernels.cpu.memory import address, array_at, record, scratch
+from cgen_kernels.cpu.operands import operand_type
 from cgen_kernels.cpu.pack import STRIP
 from cgen_kernels.cpu.quantize import quantize_row
 from cgen_kernels.cpu.target import kernel, routine
@@ -115,7 +115,7 @@ def _linear(
     accumulate: bool,
     masks: np.ndarray,
 ) -> None:
-    chunks = _aligned(len(x), operand)
+    chunks = scratch(len(x), operand.dtype)
     row_scales = np.empty((len(x) // jobs[0].length, jobs[0].num_spans), np.float32)
     lap(progress)
     for thread in numba.prange(num_threads):
@@ -151,7 +151,7 @@ def run_linear(
     weights = array_at(job.weights, job.num_strips * STRIP * job.length, like)
     scale = array_at(job.scale, job.num_strips * num_scales, out)
     sums = np.empty((num_rows + MAX_ROWS) * STRIP, np.float32)  # totals, then one tile's sums over the latest span
-    stage = _aligned(_STAGED_SPAN * PANEL, chunks)
+    stage = scratch(_STAGED_SPAN * PANEL, chunks.dtype)
     look_ahead(member, job.following, job.following_bytes)
     strip = claim(progress, member, job.num_strips)
     while strip >= 0:
@@ -165,12 +165,6 @@ def run_linear(
                 _multiply(job, panel, weights, scale, chunks, row_scales, masks, sums, stage)
         _finish(job, sums, strip, num_rows, accumulate, masks, out)
         strip = claim(progress, member, job.num_strips)
-
-
-@routine
-def _aligned(size: int, like: np.ndarray) -> np.ndarray:
-    room = np.empty(size + LINE, like.dtype)
-    return room[-np.int64(room.ctypes.data) % LINE // room.itemsize :]
 
 
 @routine

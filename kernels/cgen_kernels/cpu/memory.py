@@ -10,7 +10,7 @@ import numba
 import numpy as np
 import torch
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
 from cgen_kernels.cpu.target import routine
@@ -29,10 +29,11 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(pages, dtype=STORAGE[dtype]).view(*shape)
 
 
+@register_jitable
 def scratch(size: int, dtype: Any) -> np.ndarray:
     """Uninitialised memory that starts on a cache line."""
     room = np.empty(size + 64, dtype)
-    return room[-room.ctypes.data % 64 // room.itemsize :][:size]
+    return room[-np.int64(room.ctypes.data) % 64 // room.itemsize :][:size]
 
 
 def record(integers: Sequence[str], floats: Sequence[str]) -> np.dtype:

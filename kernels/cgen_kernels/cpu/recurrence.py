@@ -57,7 +57,7 @@ def describe_seats(rows: Rows) -> list[np.ndarray]:
 
 def mixed_size(rows: Rows) -> int:
     """Of the scratch that holds the convolution's results."""
-    return (len(rows.positions) + len(rows.block_tables) * MAX_UNSURE) * rows.seats.logs.shape[3] if rows.seats else 0
+    return (len(rows.positions) + rows.num_sequences * MAX_UNSURE) * rows.seats.logs.shape[3] if rows.seats else 0
 
 
 @kernel

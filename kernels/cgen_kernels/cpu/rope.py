@@ -1,7 +1,7 @@
 """The rotation of queries and keys, and the write to the KV cache.
 
-A block holds, for each layer and KV head, its keys as one panel whose channels are the tokens, and then its values
-as panels whose inputs are the tokens: the layouts that `tile` multiplies by.
+A page holds, for each of its layers and KV heads, its keys as one panel whose channels are the tokens, and then its
+values as panels whose inputs are the tokens: the layouts that `tile` multiplies by.
 """
 
 from typing import Any
@@ -56,23 +56,25 @@ def write_head(
     start: int,
     operand: np.ndarray,
 ) -> None:
-    """Store every row's key and value for one KV head, whose data begins at `start` in each block."""
+    """Store every row's key and value for one KV head, whose data begins at `start` in each page."""
     gains = array_at(job.key_gains, job.head_dim, qkv)
     group, key_head = group_size(operand), job.num_heads * (1 + job.is_gated) + kv_head
+    head_size = BLOCK_SIZE * (job.width + job.value_width)
     for sequence in range(len(tables)):
         for row in range(query_starts[sequence], query_starts[sequence + 1]):
             block, slot = divmod(positions[row], BLOCK_SIZE)
             keys = tables[sequence, block] * cache.shape[1] + start
             if row == query_starts[sequence]:  # the next head's block, which is written next and then read
-                for at in range(2 * len(vector) * BLOCK_SIZE, 4 * len(vector) * BLOCK_SIZE, LINE // cache.itemsize):
+                for at in range(head_size, 2 * head_size, LINE // cache.itemsize):
                     prefetch(cache, keys + at)
             read_head(job, qkv, row, key_head, vector)
             rotate(job, vector, gains, job.key_eps, cos, sin, row)
             for at in range(0, len(vector), LANES):
                 scatter(cache, keys + at * BLOCK_SIZE + slot * group, load(vector, at), group, BLOCK_SIZE * group)
             values = keys + len(vector) * BLOCK_SIZE + slot // group * PANEL * group + slot % group
-            read_head(job, qkv, row, key_head + job.num_kv_heads, vector)
-            for at in range(0, len(vector), LANES):
+            if not job.latent_dim:
+                read_head(job, qkv, row, key_head + job.num_kv_heads, vector)
+            for at in range(0, job.value_width, LANES):
                 scatter(
                     cache, values + at // PANEL * PANEL * BLOCK_SIZE + at % PANEL * group, load(vector, at), 1, group
                 )

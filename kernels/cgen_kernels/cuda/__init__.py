@@ -8,7 +8,7 @@ from cgen_kernels.cuda.pack import bank, embed, pack, unpack
 from cgen_kernels.cuda.quantize import add_normed
 from cgen_kernels.cuda.recurrence import recur
 from cgen_kernels.cuda.sample import sample
-from cgen_kernels.reference import fuse, new_cache, use_threads
+from cgen_kernels.reference import cache_size, fuse, new_cache, use_threads
 
 NAME, IS_GPU, HAS_THREADS = "Triton", True, False
 
@@ -19,6 +19,7 @@ __all__ = [
     "add_normed",
     "attend",
     "bank",
+    "cache_size",
     "embed",
     "fuse",
     "head",

@@ -27,15 +27,15 @@ MERGED_AT_ONCE = 16  # chunks whose loads overlap
 
 def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor:
     """As `reference.attend`."""
-    num_rows, num_heads, head_dim = len(qkv), attention.num_heads, attention.head_dim
-    num_sequences, table_length = rows.block_tables.shape
-    result = qkv.new_empty(num_rows, num_heads * head_dim)
+    num_rows, num_heads, value_dim = len(qkv), attention.num_heads, attention.value_dim
+    _, num_sequences, table_length = rows.block_tables.shape
+    result = qkv.new_empty(num_rows, num_heads * value_dim)
 
-    tile_queries, chunk, num_warps, num_stages = _choose_tile(head_dim, cache)
+    tile_queries, chunk, num_warps, num_stages = _choose_tile(value_dim, cache)
     num_chunks = triton.cdiv(table_length * BLOCK_SIZE, chunk)
     split = num_chunks > 1 and rows.max_query_length <= MAX_SPLIT_ROWS and result.nbytes * num_chunks <= MAX_SPLIT_BYTES
     num_splits = min(num_chunks, MAX_SPLITS) if split else 1
-    chunk_sums = qkv.new_empty(num_rows, num_heads, num_chunks, head_dim) if split else None
+    chunk_sums = qkv.new_empty(num_rows, num_heads, num_chunks, value_dim) if split else None
     chunk_stats = qkv.new_empty(num_rows, num_heads, num_chunks, 2) if split else None
 
     num_tiles = triton.cdiv(rows.max_query_length * num_heads // attention.num_kv_heads, tile_queries)
@@ -43,6 +43,8 @@ def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tens
     shared = {
         "sinks": attention.sinks,
         "gated": qkv.contiguous() if attention.is_gated else None,
+        "VALUE_DIM": value_dim,
+        "PADDED_DIM": _pad(value_dim),
         "CHUNK": chunk,
         "WINDOW": attention.window or 0,
         "IS_CHUNKED": attention.is_chunked,
@@ -62,6 +64,7 @@ def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tens
             **shared,
             SCALE=LOG2_E.value * attention.score_scale,
             CAP=LOG2_E.value * (attention.cap or 0.0),
+            PADDED_REST=_pad(attention.head_dim - value_dim),
             TILE_QUERIES=tile_queries,
             num_warps=num_warps,
             num_stages=num_stages,
@@ -75,23 +78,26 @@ def attend(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tens
                 num_chunks,
                 paging["positions"],
                 **shared,
-                HEAD_DIM=head_dim,
-                PADDED_DIM=paging["PADDED_DIM"],
                 MERGED_AT_ONCE=MERGED_AT_ONCE,
                 maxnreg=card.MAX_REGISTERS,
             )
     return result
 
 
-def _choose_tile(head_dim: int, cache: Tensor) -> tuple[int, int, int, int]:
+def _pad(size: int) -> int:
+    """To a width that a product takes."""
+    return max(16, triton.next_power_of_2(size))
+
+
+def _choose_tile(value_dim: int, cache: Tensor) -> tuple[int, int, int, int]:
     """The queries, keys, warps and stages of one program: as many as leave two sums of values in registers.
 
     It must not depend on the rows, because a tile's shape sets the order in which a row's weights are added.
     """
-    if cache.dtype == torch.float32 or head_dim > 128:
-        return 16, BLOCK_SIZE // 2, 4, 3
+    if cache.dtype == torch.float32 or value_dim > 128:
+        return (16, BLOCK_SIZE // 2, 4, 3) if value_dim <= 256 else (16, BLOCK_SIZE // 2, 8, 2)
     capability = card.capability(cache.device)
-    if head_dim <= 64 or capability == card.HOPPER:
+    if value_dim <= 64 or capability == card.HOPPER:
         return 64, MAX_CHUNK, 4, 2
     return (64, MAX_CHUNK, 8, 3) if capability == card.BLACKWELL else (32, MAX_CHUNK, 4, 3)
 
@@ -171,7 +177,9 @@ def _attention_kernel(
     NUM_KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    PADDED_REST: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -182,7 +190,10 @@ def _attention_kernel(
     CHUNK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program takes a tile of the queries that share a KV head in one sequence, listed row by row."""
+    """One program takes a tile of the queries that share a KV head in one sequence, listed row by row.
+
+    Without a `value_cache`, a key is its value and then a rest, which has a product of its own.
+    """
     overlap.start_next(OVERLAP)
     tile, split = tl.program_id(0) // num_splits, tl.program_id(0) % num_splits
     kv_head, sequence = tl.program_id(1), tl.program_id(2)
@@ -205,7 +216,7 @@ def _attention_kernel(
     position = tl.load(positions + rows)[:, None]
     heads = (rows.to(tl.int64) * NUM_KV_HEADS + kv_head) * GROUP + lanes % GROUP
     dims = tl.arange(0, PADDED_DIM)[None, :]
-    is_dim = dims < HEAD_DIM
+    is_dim, rest = dims < VALUE_DIM, VALUE_DIM + tl.arange(0, PADDED_REST)[None, :]
     table = block_tables + sequence * table_length
     slots = tl.arange(0, CHUNK)
     if chunk_sums is not None:
@@ -213,18 +224,26 @@ def _attention_kernel(
         starts = cache_offset(table, ahead, kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)
         for dim in tl.static_range(0, HEAD_DIM, overlap.LINE // 2):
             overlap.prefetch(key_cache + starts + dim, OVERLAP)
-            overlap.prefetch(value_cache + starts + dim, OVERLAP)
+            if value_cache is not None:
+                overlap.prefetch(value_cache + starts + dim, OVERLAP)
 
     overlap.wait(OVERLAP)
     query = tl.load(queries + heads[:, None] * HEAD_DIM + dims, is_dim, 0.0)
+    if value_cache is None:
+        query_rest = tl.load(queries + heads[:, None] * HEAD_DIM + rest, rest < HEAD_DIM, 0.0)
     peak, mass, total = _empty_softmax(TILE_QUERIES, PADDED_DIM)
     for chunk in range(first_chunk, last_key // CHUNK + 1, num_splits):
         key_position = chunk * CHUNK + slots
         stored = tl.minimum(key_position, last_key)  # the table ends with the sequence
-        offsets = cache_offset(table, stored, kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)[:, None] + dims
-        keys, values = tl.load(key_cache + offsets, is_dim, 0.0), tl.load(value_cache + offsets, is_dim, 0.0)
+        offsets = cache_offset(table, stored, kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)[:, None]
+        keys = tl.load(key_cache + (offsets + dims), is_dim, 0.0)
+        values = keys if value_cache is None else tl.load(value_cache + (offsets + dims), is_dim, 0.0)
         first_visible = _first_visible(position, WINDOW, IS_CHUNKED)
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * SCALE
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if value_cache is None:
+            key_rest = tl.load(key_cache + (offsets + rest), rest < HEAD_DIM, 0.0)
+            scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
+        scores *= SCALE
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         is_visible = (key_position[None, :] <= position) & (key_position[None, :] >= first_visible)
@@ -239,10 +258,10 @@ def _attention_kernel(
             entries = heads * num_chunks + chunk
             tl.store(chunk_stats + 2 * entries, chunk_peak, is_query)
             tl.store(chunk_stats + 2 * entries + 1, chunk_mass, is_query)
-            tl.store(chunk_sums + entries[:, None] * HEAD_DIM + dims, chunk_total, is_query[:, None] & is_dim)
+            tl.store(chunk_sums + entries[:, None] * VALUE_DIM + dims, chunk_total, is_query[:, None] & is_dim)
     if chunk_sums is None:
-        total = _normalize(peak, mass, total, heads, sinks, gated, NUM_HEADS, NUM_INPUTS, HEAD_DIM)
-        tl.store(result + heads[:, None] * HEAD_DIM + dims, total, is_query[:, None] & is_dim)
+        total = _normalize(peak, mass, total, heads, sinks, gated, NUM_HEADS, NUM_INPUTS, VALUE_DIM)
+        tl.store(result + heads[:, None] * VALUE_DIM + dims, total, is_query[:, None] & is_dim)
 
 
 @triton.jit(do_not_specialize=["num_chunks"], do_not_specialize_on_alignment=["positions"])
@@ -254,7 +273,7 @@ def _merge_kernel(
     positions: tl.tensor,
     sinks: tl.tensor,
     gated: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     IS_CHUNKED: tl.constexpr,
@@ -277,9 +296,9 @@ def _merge_kernel(
             entry, is_chunk = head * num_chunks + first + index, first + index <= position // CHUNK
             chunk_peak = tl.load(chunk_stats + 2 * entry, is_chunk, NO_SCORE)
             chunk_mass = tl.load(chunk_stats + 2 * entry + 1, is_chunk, 0.0)
-            chunk_total = tl.load(chunk_sums + entry * HEAD_DIM + dims, dims < tl.where(is_chunk, HEAD_DIM, 0), 0.0)
+            chunk_total = tl.load(chunk_sums + entry * VALUE_DIM + dims, dims < tl.where(is_chunk, VALUE_DIM, 0), 0.0)
             chunks += ((chunk_peak, chunk_mass, chunk_total),)
         for index in tl.static_range(MERGED_AT_ONCE):
             peak, mass, total = _merge(peak, mass, total, *chunks[index])
-    total = _normalize(peak, mass, total, head + tl.arange(0, 1), sinks, gated, NUM_HEADS, NUM_INPUTS, HEAD_DIM)
-    tl.store(result + head * HEAD_DIM + dims, total, dims < HEAD_DIM)
+    total = _normalize(peak, mass, total, head + tl.arange(0, 1), sinks, gated, NUM_HEADS, NUM_INPUTS, VALUE_DIM)
+    tl.store(result + head * VALUE_DIM + dims, total, dims < VALUE_DIM)

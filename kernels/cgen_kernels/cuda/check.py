@@ -41,7 +41,7 @@ def _comparisons(
     for mixer in mixers:
         x = _noise(device, num_rows, mixer.num_inputs)
         if isinstance(mixer, Attention):
-            yield "attention", *_attend_twice(x, replace(mixer, layer=0), dtype)
+            yield "attention", *_attend_twice(x, replace(mixer, start=0, table=0), dtype)
         elif num_rows == ROW_COUNTS[0]:  # any number takes the same code
             yield "a recurrent layer", *_recur_twice(x, replace(mixer, layer=0))
     x = _noise(device, 2, head.num_inputs)
@@ -64,8 +64,8 @@ def _attend_twice(qkv: Tensor, settings: Attention, dtype: torch.dtype) -> tuple
     positions = torch.arange(FIRST_POSITION, end, dtype=torch.int32, device=qkv.device)
     table = torch.arange(-(-end // BLOCK_SIZE), dtype=torch.int32, device=qkv.device)
     angles = _noise(qkv.device, len(qkv), max(1, settings.used_angles.stop))
-    rows = Rows(positions, positions.new_tensor([0, len(qkv)]), table[None], angles.cos(), angles.sin(), len(qkv))
-    cache = reference.new_cache(len(table), 1, settings.num_kv_heads, settings.head_dim, dtype, qkv.device)
+    rows = Rows(positions, positions.new_tensor([0, len(qkv)]), table[None, None], angles.cos(), angles.sin(), len(qkv))
+    cache = reference.new_cache(len(table), reference.cache_size(settings), dtype, qkv.device)
     cache.copy_(_noise(qkv.device, *cache.shape))
     return attention.attend(qkv, settings, rows, cache.clone()), reference.attend(qkv, settings, rows, cache)
 
@@ -79,7 +79,9 @@ def _recur_twice(x: Tensor, settings: Recurrence) -> tuple[Tensor, Tensor]:
         for turn in range(2):
             seats = Seats(positions.new_tensor([[0, 0, turn, len(x) - 1]]), positions * 0 - 1, *stores)
             starts = positions.new_tensor([0, len(x)])
-            result = recur(x, settings, Rows(positions + turn * len(x), starts, starts[None], x, x, len(x), seats))
+            result = recur(
+                x, settings, Rows(positions + turn * len(x), starts, starts[None, None], x, x, len(x), seats)
+            )
         results.append(result)
     return results[0], results[1]
 

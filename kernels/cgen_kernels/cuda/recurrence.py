@@ -23,7 +23,7 @@ assert types.NUM_TAPS == 4  # the convolution names each tap
 def recur(x: Tensor, recurrence: Recurrence, rows: Rows) -> Tensor:
     """As `reference.recur`."""
     assert rows.seats
-    x, seats, num_sequences, width = x.contiguous(), rows.seats, len(rows.block_tables), recurrence.log_width
+    x, seats, num_sequences, width = x.contiguous(), rows.seats, rows.num_sequences, recurrence.log_width
     result, options = x.new_empty(len(x), recurrence.num_outputs), overlap.launch_options(x.device)
     mixed = x.new_empty(len(x) + num_sequences * types.MAX_UNSURE, width) if recurrence.norm else None
     indexes = (each.contiguous() for each in (rows.positions, rows.query_starts, seats.places, seats.saves))

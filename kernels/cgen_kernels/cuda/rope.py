@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cgen_kernels import types
+from cgen_kernels import reference, types
 from cgen_kernels.cuda import card, overlap
 from cgen_kernels.cuda.quantize import inverse_rms, norm_arguments
 from cgen_kernels.types import Attention, Rows
@@ -12,13 +12,14 @@ from cgen_kernels.types import Attention, Rows
 BLOCK_SIZE = tl.constexpr(types.BLOCK_SIZE)
 # These change from step to step, and triton would compile again for each new alignment.
 INDEX_ARGUMENTS = ["positions", "query_starts", "block_tables"]
+MAX_ROTATED = 4096  # numbers that one program holds at a time
 
 
 def rotate_and_store(qkv: Tensor, attention: Attention, rows: Rows, cache: Tensor) -> Tensor:
     """Write the keys and values of `qkv` to the cache; return the queries, [rows, heads, head_dim] of its type."""
     queries = cache.new_empty(len(qkv), attention.num_heads, attention.head_dim)
-    group = attention.num_heads // attention.num_kv_heads
-    _rope_kernel[(rows.max_query_length, attention.num_kv_heads, len(rows.block_tables))](
+    group, padded_dim = attention.num_heads // attention.num_kv_heads, triton.next_power_of_2(attention.head_dim)
+    _rope_kernel[(rows.max_query_length, attention.num_kv_heads, rows.num_sequences)](
         qkv.contiguous(),
         rows.cos.contiguous(),
         rows.sin.contiguous(),
@@ -30,7 +31,8 @@ def rotate_and_store(qkv: Tensor, attention: Attention, rows: Rows, cache: Tenso
         FIRST_ANGLE=attention.used_angles.start,
         NUM_ANGLES=len(attention.used_angles),
         IS_GATED=attention.is_gated,
-        PADDED_GROUP=triton.next_power_of_2(group),
+        PADDED_DIM=padded_dim,
+        HEADS_AT_ONCE=min(triton.next_power_of_2(group), MAX_ROTATED // padded_dim),
         num_warps=1 if group <= 4 else 4,
         maxnreg=card.MAX_REGISTERS,
         **overlap.launch_options(qkv.device),
@@ -38,20 +40,20 @@ def rotate_and_store(qkv: Tensor, attention: Attention, rows: Rows, cache: Tenso
     return queries
 
 
-def paging_arguments(attention: Attention, rows: Rows, cache: Tensor) -> dict[str, Tensor | int]:
+def paging_arguments(attention: Attention, rows: Rows, cache: Tensor) -> dict[str, Tensor | int | None]:
     """What a kernel needs to find its rows and their place in a cache from `reference.new_cache`."""
+    layer = reference.layer_cache(attention, cache)
     return {
         "positions": rows.positions.contiguous(),
         "query_starts": rows.query_starts.contiguous(),
-        "block_tables": rows.block_tables.contiguous(),
-        "table_length": rows.block_tables.shape[1],
-        "key_cache": cache[:, attention.layer, 0],
-        "value_cache": cache[:, attention.layer, 1],
+        "block_tables": rows.block_tables[attention.table].contiguous(),
+        "table_length": rows.block_tables.shape[2],
+        "key_cache": layer[:, 0],
+        "value_cache": None if attention.latent_dim else layer[:, 1],
         "BLOCK_STRIDE": cache.stride(0),
         "NUM_KV_HEADS": attention.num_kv_heads,
         "GROUP": attention.num_heads // attention.num_kv_heads,
         "HEAD_DIM": attention.head_dim,
-        "PADDED_DIM": triton.next_power_of_2(attention.head_dim),
     }
 
 
@@ -119,7 +121,7 @@ def _rope_kernel(
     FIRST_ANGLE: tl.constexpr,
     NUM_ANGLES: tl.constexpr,
     IS_GATED: tl.constexpr,
-    PADDED_GROUP: tl.constexpr,
+    HEADS_AT_ONCE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program takes one row's key, its value and the group of queries that share them."""
@@ -131,22 +133,25 @@ def _rope_kernel(
         return
     num_heads = NUM_KV_HEADS * GROUP
     QUERY_STRIDE: tl.constexpr = (2 if IS_GATED else 1) * HEAD_DIM
-    qkv += row * (num_heads * QUERY_STRIDE + 2 * NUM_KV_HEADS * HEAD_DIM)
+    qkv += row * (num_heads * QUERY_STRIDE + (1 if value_cache is None else 2) * NUM_KV_HEADS * HEAD_DIM)
     key_start = qkv + num_heads * QUERY_STRIDE + kv_head * HEAD_DIM
     dims = tl.arange(0, PADDED_DIM)
     is_dim = dims < HEAD_DIM
-    members = tl.arange(0, PADDED_GROUP)[:, None]
-    heads = kv_head * GROUP + members
-    is_query = (members < GROUP) & is_dim
     table = block_tables + sequence * table_length
     offset = cache_offset(table, tl.load(positions + row), kv_head, BLOCK_STRIDE, NUM_KV_HEADS, HEAD_DIM)
     angles, is_turned = row * ALL_ANGLES + FIRST_ANGLE + dims % max(NUM_ANGLES, 1), dims < 2 * NUM_ANGLES
     cos, sin = tl.load(cos + angles, is_turned, 1.0), tl.load(sin + angles, is_turned, 0.0)
 
     overlap.wait(OVERLAP)
-    query = _rotate(qkv + heads * QUERY_STRIDE, is_query, dims, cos, sin, query_weight, query_eps, HEAD_DIM, NUM_ANGLES)
     key = _rotate(key_start, is_dim, dims, cos, sin, key_weight, key_eps, HEAD_DIM, NUM_ANGLES)
-    value = tl.load(key_start + NUM_KV_HEADS * HEAD_DIM + dims, is_dim)
-    tl.store(queries + (row * num_heads + heads) * HEAD_DIM + dims, query, is_query)
+    if value_cache is not None:
+        value = tl.load(key_start + NUM_KV_HEADS * HEAD_DIM + dims, is_dim)
+    for first in range(0, GROUP, HEADS_AT_ONCE):
+        members = first + tl.arange(0, HEADS_AT_ONCE)[:, None]
+        heads, is_query = kv_head * GROUP + members, (members < GROUP) & is_dim
+        starts = qkv + heads * QUERY_STRIDE
+        query = _rotate(starts, is_query, dims, cos, sin, query_weight, query_eps, HEAD_DIM, NUM_ANGLES)
+        tl.store(queries + (row * num_heads + heads) * HEAD_DIM + dims, query, is_query)
     tl.store(key_cache + offset + dims, key, is_dim)
-    tl.store(value_cache + offset + dims, value, is_dim)
+    if value_cache is not None:
+        tl.store(value_cache + offset + dims, value, is_dim)

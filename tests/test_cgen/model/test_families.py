@@ -105,6 +105,7 @@ def test_each_family_writes_what_transformers_does(name, save):
         ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}, "fused"),
         ("gemma2", {"attn_logit_softcapping": 0.5}, "packed"),
         ("granitemoehybrid", DENSE | {"position_embedding_type": "nope", "mamba_n_groups": 2}, "fused"),
+        ("deepseek_v2", families.LATENT_MIXTURE | {"q_lora_rank": None, "v_head_dim": 24}, "packed"),
         ("qwen3_next", families.DELTA_MIXTURE, "packed"),
         ("lfm2", {"conv_L_cache": 5}, "stock"),
         ("mamba", {"state_size": 8}, "stock"),
@@ -166,6 +167,7 @@ def test_calls_are_valid_in_fp8_on_each_path(name, path, save):
         ("qwen3_5_text", {}),
         ("granitemoehybrid", DENSE),
         ("gemma3_text", {}),
+        ("deepseek_v3", {"first_k_dense_replace": 2}),  # a router is torch's, whose sums depend on the batch
         ("phi3", LONGROPE),
     ],
 )
@@ -233,10 +235,27 @@ def test_logits_are_right_after_going_back_to_resample(name, save, tokenizer, mo
 
 @pytest.mark.parametrize("name", ["gemma4_text", "lfm2"])
 def test_sequences_that_outgrow_the_cache_give_way_and_go_on(name, save):
-    with load(save(name), kv_memory={"gemma4_text": 100_000, "lfm2": 60_000}[name]) as engine:
-        assert 70 < engine.max_context < 200
+    with load(save(name), kv_memory={"gemma4_text": 100_000, "lfm2": 90_000}[name]) as engine:
+        assert 70 < engine.max_context < 260
         assert_as_transformers(engine, ["Hi", "Ho", "Ha", "He"], count=45)
         assert engine.load.num_used_blocks == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "num_kept"),
+    [
+        ("mistral", {}, 0),
+        ("gemma3_text", {"num_hidden_layers": 4, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}, 128),
+        ("llama4_text", {}, 128),
+        ("deepseek_v3", {"num_attention_heads": 16, "num_key_value_heads": 16}, 2 * 96),
+    ],
+)
+def test_a_long_context_keeps_only_full_layers_and_latents(name, settings, num_kept, save):
+    """`num_kept` is the most numbers that a token may take. Any of these models would take 256 or more."""
+    length, folder = 8 * CHUNK, save(name, **settings, max_position_embeddings=8 * CHUNK)
+    with load(folder, kv_memory=4 * (num_kept * length + 384 * (CHUNK + 128) * (name != "deepseek_v3"))) as engine:
+        assert engine.max_context == length
+        assert_as_transformers(engine, [(string.ascii_letters * CHUNK)[: length - 40]], count=4)
 
 
 def test_a_cache_goes_with_its_sequence(save, monkeypatch):

@@ -9,12 +9,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cgen.core.blocks import Tables
 from cgen.core.request import Request
 from cgen.core.sample import Outcome
 from cgen.core.sequence import Sequence
 from cgen.core.states import StatePool
 from cgen.draft import Drafter
 from cgen.model import Runner
+from cgen.model.paging import PagedCache, Paging
 from cgen.runtime.loop import Loop
 from cgen.runtime.scheduler import Scheduler
 from cgen_grammars import Prompt, Vocabulary, catalog
@@ -22,6 +24,7 @@ from cgen_grammars.prompt.pieces import Pieces
 from cgen_kernels.types import BLOCK_SIZE, Recurrence, Rule
 
 FIRST = 400  # the stand-in writes only this token and the next, so that drafts often hit
+PLAIN = Tables()
 
 
 def successor(tokens):
@@ -29,19 +32,24 @@ def successor(tokens):
 
 
 class Echo(Runner):
-    def __init__(self, num_blocks, chunk):
-        self.num_blocks, self.chunk = num_blocks, chunk
-        self.cache = np.zeros((num_blocks, BLOCK_SIZE), np.int32)
+    """The first table's pages hold the tokens. Each other table must show the same, as far as its window reaches."""
 
-    def copy_block(self, source, target):
-        self.cache[target] = self.cache[source]
+    def __init__(self, num_pages, chunk, tables=PLAIN):
+        self.num_pages, self.chunk = num_pages, chunk
+        self.pages = np.zeros((num_pages, BLOCK_SIZE), np.int32)
+        self.cache = PagedCache(Paging([], tables, BLOCK_SIZE), torch.from_numpy(self.pages))
 
     def read(self, batch):
-        tables = batch.block_tables.repeat(np.diff(batch.query_starts), axis=0)
-        for table, position, token in zip(tables, batch.positions, batch.tokens, strict=True):
-            self.cache[table[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
-        contexts = [self.cache[tables[row]].ravel()[: batch.positions[row] + 1] for row in batch.logit_rows]
-        return np.eye(2, FIRST + 2, FIRST, np.float32)[[successor(context) - FIRST for context in contexts]]
+        tables, contexts = batch.block_tables.repeat(np.diff(batch.query_starts), axis=1), []
+        marks, (num_lasting, _, window) = 1000 * np.arange(len(tables)), self.tables
+        for row, (position, token) in enumerate(zip(batch.positions, batch.tokens, strict=True)):
+            self.pages[tables[:, row, position // BLOCK_SIZE], position % BLOCK_SIZE] = token + marks
+        for row, position in enumerate(batch.positions):
+            seen = self.pages[tables[:, row]].reshape(len(tables), -1)[:, : position + 1] - marks[:, None]
+            assert (seen[:num_lasting] == seen[0]).all() and (seen[:, -window:] == seen[0, -window:]).all()
+            contexts.append(seen[0])
+        picks = [successor(contexts[row]) - FIRST for row in batch.logit_rows]
+        return np.eye(2, FIRST + 2, FIRST, np.float32)[picks]
 
     def choose(self, logits, masks, draws):
         return [Outcome(row) for row in logits]
@@ -50,8 +58,8 @@ class Echo(Runner):
 class RecurrentEcho(Echo):
     """Its state is a hash of the tokens so far, which must be that of the tokens in the blocks."""
 
-    def __init__(self, num_blocks, chunk, num_seats, num_snapshots):
-        super().__init__(num_blocks, chunk)
+    def __init__(self, num_pages, chunk, tables, num_seats, num_snapshots):
+        super().__init__(num_pages, chunk, tables)
         self.states = StatePool([Recurrence(0, Rule.CONVOLUTION, torch.empty(5, 1).double())], num_seats, num_snapshots)
 
     def read(self, batch):
@@ -59,13 +67,13 @@ class RecurrentEcho(Echo):
         states, logs = seats.states.numpy()[:, 0, 0], seats.logs.numpy()[:, 0, :, 0]
         spans = itertools.pairwise(batch.query_starts)
         for (own, log, num_replayed, num_sure), table, (first, end) in zip(
-            seats.places, batch.block_tables, spans, strict=True
+            seats.places, batch.block_tables[0], spans, strict=True
         ):
             start = batch.positions[first]
             state = zlib.crc32(
                 logs[log, :num_replayed].astype(np.int32), int(states[own]) if start > num_replayed else 0
             )
-            assert state == zlib.crc32(self.cache[table].ravel()[:start])
+            assert state == zlib.crc32(self.pages[table].ravel()[:start])
             for row in range(first, end):
                 states[[own] * int(row == first + num_sure) + [seats.saves[row]] * int(seats.saves[row] >= 0)] = state
                 state = zlib.crc32(batch.tokens[row : row + 1], state)
@@ -86,18 +94,20 @@ JOBS = st.tuples(
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=200, derandomize=True, deadline=None)
 @given(
     st.lists(JOBS, min_size=1, max_size=10),
     st.integers(8, 24),
     st.sampled_from([0, 2, 100]),
     st.integers(1, 6),
     st.sampled_from([None, None, None, 0, 1, 5]),
+    st.sampled_from([PLAIN, Tables(1, 2, 8), Tables(2, 1, 40)]),
 )
 def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(
-    vocabulary, jobs, num_blocks, max_idle, max_batch, num_snapshots
+    vocabulary, jobs, num_blocks, max_idle, max_batch, num_snapshots, tables
 ):
-    runner = Echo(num_blocks, 64) if num_snapshots is None else RecurrentEcho(num_blocks, 64, max_batch, num_snapshots)
+    sizes = (num_pages := num_blocks * tables.num_all - tables.num_passing), 64, tables
+    runner = Echo(*sizes) if num_snapshots is None else RecurrentEcho(*sizes, max_batch, num_snapshots)
     loop = Loop(runner, Scheduler(runner, max_batch, max_idle * BLOCK_SIZE), Drafter(vocabulary, 0.1, True, True))
     pool, live = loop.scheduler.pool, {}
 
@@ -128,35 +138,61 @@ def test_every_sequence_sees_its_own_tokens_and_no_block_leaks(
     for _ in range(2000):
         step()
     assert not live
-    assert pool.num_available == num_blocks
+    assert pool.num_available == num_pages
     if states := runner.states:
         assert sorted([*states._free_states, *states._snapshots]) == list(range(max_batch + num_snapshots))
-    assert pool.num_idle <= max(max_idle, 8) * bool(max_idle)
+    assert pool.num_idle <= max(max_idle, 8) * tables.num_all * bool(max_idle)
 
 
-def test_going_back_into_a_shared_block_leaves_it_as_it_was(vocabulary):
-    runner = Echo(16, chunk=256)
-    scheduler = Scheduler(runner, 4, 16 * BLOCK_SIZE)
-    loop = Loop(runner, scheduler, Drafter(vocabulary, 0.1, False, False))
+def start(loop, *pieces, max_tokens=20):
+    """A sequence whose first piece is its tool list."""
+    tokens, cuts = [token for piece in pieces for token in piece], tuple(itertools.accumulate(map(len, pieces)))
+    prompt = Prompt("", tokens, catalog.find("hermes"), (), frozenset(), "off", pieces=Pieces(cuts, cuts[0]))
+    loop.add(sequence := Sequence(Request(constrain=False), prompt, loop.vocabulary, frozenset([2]), max_tokens, 0))
+    loop.step()
+    return sequence
 
-    def start():
-        prompt = Prompt("", [FIRST] * 70, catalog.find("hermes"), (), frozenset(), "off")
-        loop.add(sequence := Sequence(Request(constrain=False), prompt, vocabulary, frozenset([2]), 20, 0))
+
+def finish(loop, sequence):
+    while not sequence.is_finished:
         loop.step()
-        return sequence
+    loop.remove(sequence)
+    sequence.raise_error()
+    return sequence
 
-    def finish(sequence):
-        while not sequence.is_finished:
-            loop.step()
-        loop.remove(sequence)
-        return sequence.tokens
 
-    expected, rewound = finish(start()), start()
-    rewound.tokens[40:], rewound.rewinds = [FIRST + 1] * 3, [40]  # as a resampled call does after a preemption
-    scheduler.advance(scheduler.running[0], 70)
-    tokens = finish(rewound)
-    assert all(tokens[at] == successor(tokens[:at]) for at in range(43, len(tokens)))
-    assert finish(start()) == expected
+def new_loop(vocabulary, runner, num_kept_blocks):
+    loop = Loop(runner, Scheduler(runner, 4, num_kept_blocks * BLOCK_SIZE), Drafter(vocabulary, 0.1, False, False))
+    loop.vocabulary = vocabulary
+    return loop
+
+
+@pytest.mark.parametrize("tables", [PLAIN, Tables(1, 1, 8)])
+@pytest.mark.parametrize(("num_written", "num_kept"), [(0, 40), (100, 100)], ids=["shared", "out of the window"])
+def test_going_back_finds_every_block_as_it_was(vocabulary, tables, num_written, num_kept):
+    loop = new_loop(vocabulary, Echo(32, 256, tables), 16)
+    expected, rewound = finish(loop, start(loop, [FIRST] * 70)).tokens, start(loop, [FIRST] * 70, max_tokens=120)
+    for _ in range(num_written):
+        loop.step()
+    rewound.tokens[num_kept:], rewound.rewinds = [FIRST + 1] * 3, [num_kept]  # as a resampled call does
+    loop.scheduler.advance(slot := loop.scheduler.running[0], slot.num_cached)
+    tokens = finish(loop, rewound).tokens
+    assert all(tokens[at] == successor(tokens[:at]) for at in range(num_kept + 3, len(tokens)))
+    assert finish(loop, start(loop, [FIRST] * 70)).tokens == expected
+
+
+def test_what_leaves_the_window_serves_later_tokens(vocabulary):
+    loop = new_loop(vocabulary, Echo(60, 64, Tables(1, 5, 64)), 4)
+    assert loop.scheduler.max_tokens == 30 * BLOCK_SIZE  # and 10 blocks if none were given back
+    assert len(finish(loop, start(loop, [FIRST] * 900, max_tokens=60)).tokens) == 30 * BLOCK_SIZE
+
+
+def test_the_window_of_a_tool_list_outlasts_a_long_conversation(vocabulary):
+    loop, tools, history = new_loop(vocabulary, Echo(400, 64, Tables(1, 3, 40)), 8), [FIRST] * 100, [FIRST + 1] * 900
+    first = finish(loop, start(loop, tools, history))
+    second = finish(loop, start(loop, tools, history, first.tokens[1000:], [FIRST] * 5))
+    other = finish(loop, start(loop, tools, [FIRST] * 5))
+    assert [each.meter.num_reused for each in (first, second, other)] == [0, 1019, 100]
 
 
 def test_a_runner_with_its_own_caches_begins_no_sequence_that_must_wait(vocabulary):
