@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cgen.core.reply import Reply
     from cgen.defaults import DEFAULT
-    from cgen.engine import Engine, act, generate
+    from cgen.engine import Engine
     from cgen.errors import BusyError, ClosedError, InvalidCallError, ModelError, UpstreamError
     from cgen.guide import Guide
+    from cgen.kept import act, generate
     from cgen_grammars import Dialect, Event, RequestError, ToolCall
     from cgen_grammars.dialects.catalog import find as dialect
     from cgen_grammars.dialects.catalog import names as dialects
@@ -30,10 +31,10 @@ _EXPORTS = {
     "RequestError": "cgen_grammars:RequestError",
     "ToolCall": "cgen_grammars:ToolCall",
     "UpstreamError": "cgen.errors:UpstreamError",
-    "act": "cgen.engine:act",
+    "act": "cgen.kept:act",
     "dialect": "cgen_grammars.dialects.catalog:find",
     "dialects": "cgen_grammars.dialects.catalog:names",
-    "generate": "cgen.engine:generate",
+    "generate": "cgen.kept:generate",
     "register_dialect": "cgen_grammars.dialects.catalog:register",
 }
 __all__ = [

@@ -6,10 +6,9 @@ import functools
 import logging
 import os
 import queue
-import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from cgen.agent import Agent, Approve
@@ -20,10 +19,10 @@ from cgen.core.request import Request
 from cgen.core.sequence import Sequence
 from cgen.defaults import DEFAULT
 from cgen.draft import Drafter
-from cgen.errors import BusyError, ClosedError, ModelError, as_exception
+from cgen.errors import ModelError, as_exception
 from cgen.model import load_runner
 from cgen.review.retelling import Retelling
-from cgen.runtime import Job, Load, Loop, LoopWorker, Scheduler, Worker, require_unforked, start_check
+from cgen.runtime import Job, Load, Loop, LoopWorker, Scheduler, Worker, require_unforked, run_all, start_check
 from cgen_grammars import Dialect, Event, Prompt, Prompter, RequestError, Vocabulary, catalog, prepare_tools
 from cgen_grammars.errors import ContextLengthError
 from cgen_grammars.prompt.messages import message_list
@@ -34,7 +33,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 MAX_MEAN_TOKEN_LENGTH = 64  # characters; only a prompt of little but one repeated mark could exceed it and fit
 UPSTREAM_STREAMS = 256  # the default `max_batch` with an upstream server, which forms its own batches
-_DOCUMENTED_ERRORS = (RequestError, ModelError, BusyError, ClosedError, TimeoutError)
 Messages = Iterable[Any]
 Tools = Iterable[Any] | None
 
@@ -100,7 +98,7 @@ class Engine:
         scheduler = Scheduler(runner, self.limits.max_batch, in_force.prefix_cache_tokens)
         self.max_context = self.limits.context_within(min(checkpoint.max_context, scheduler.max_tokens))
         drafter = Drafter(self._vocabulary, runner.row_cost, speculate and runner.can_rewind, remember=prefix_cache)
-        self._worker = LoopWorker(Loop(runner, scheduler, drafter), num_threads, self._max_jobs)
+        self._worker = LoopWorker(Loop(runner, scheduler, drafter), num_threads, self.limits.max_jobs)
         return "{} path ({}), {} threads".format(*runner.route, num_threads)
 
     def _connect(self, server: "Server", checkpoint: Checkpoint, prefix_cache: bool) -> str:
@@ -112,12 +110,8 @@ class Engine:
         self.max_context = self.limits.context_within(server.max_context or checkpoint.max_context)
         self.path = "upstream"
         relay = Relay(server, tokenizer, self._vocabulary, self.limits.max_batch, prefix_cache)
-        self._admit, self._worker = relay.admit, RelayWorker(relay, self._max_jobs)
+        self._admit, self._worker = relay.admit, RelayWorker(relay, self.limits.max_jobs)
         return f"{server.model} on {server}"
-
-    @property
-    def _max_jobs(self) -> int:
-        return self.limits.max_batch + self.limits.max_queue
 
     def generate(self, messages: Messages, tools: Tools = None, **options: Any) -> Reply:
         """One reply. Each of its calls names a given tool and validates against that tool's schema."""
@@ -163,37 +157,7 @@ class Engine:
 
         If one fails, the others still finish. Its error has `.replies`: for each request, its reply or its error.
         """
-        checked = []
-        prepared: dict[int, Sequence] = {}  # each holds a grammar, so no more are kept than could be queued
-        for index, request in enumerate(requests):  # one bad request should not cost the work on all before it
-            try:
-                checked.append(_arguments(request))
-                sequence = self._prepare(*checked[-1])
-            except RequestError as error:
-                raise RequestError(f"requests[{index}]: {error}") from error
-            if index < self._max_jobs:
-                prepared[index] = sequence
-        results: dict[int, Any] = {}
-        finished: queue.SimpleQueue[int] = queue.SimpleQueue()
-        running: dict[int, Job] = {}
-        try:
-            while len(results) < len(checked):
-                index = len(results) + len(running)
-                try:
-                    if index < len(checked) and len(running) < self.limits.max_batch:
-                        sequence = prepared.pop(index) if index in prepared else self._prepare(*checked[index])
-                        sequence.meter.start = time.perf_counter()  # its timeout does not count the wait for its turn
-                        self._worker.submit(job := Job(sequence, lambda _, index=index: finished.put(index)))  # type: ignore[misc]
-                        running[index] = job
-                    else:
-                        index = finished.get()
-                        results[index] = Reply.of(running.pop(index).sequence)
-                except Exception as error:
-                    results[index] = error
-        finally:
-            for job in running.values():
-                job.is_cancelled = True
-        return _all_or_first_error([results[index] for index in range(len(checked))])
+        return run_all(requests, self._prepare, self._worker, self.limits)
 
     def render(self, messages: Messages, tools: Tools = None, **options: Any) -> Prompt:
         """The prompt that `generate` would give the model: its `.text` and `.token_ids`."""
@@ -295,66 +259,5 @@ def _upstream_limits(limits: Limits, device: str, quantize: bool) -> Limits:
     return Limits.parse({"max_batch": UPSTREAM_STREAMS} | given)
 
 
-def _arguments(request: Mapping[str, Any]) -> tuple[Messages, Tools, dict[str, Any]]:
-    if not isinstance(request, Mapping):
-        raise RequestError("a request is a dict of the keyword arguments of generate")
-    options = dict(request)
-    tools = prepare_tools(options.pop("tools", None))  # they may come as an iterator, which can be read only once
-    messages = options.pop("messages", None)
-    return list(messages) if isinstance(messages, Iterator) else messages, tools, options
-
-
-def _all_or_first_error(results: list[Any]) -> list[Reply]:
-    for index, result in enumerate(results):
-        if isinstance(result, Exception):
-            kind = type(result) if isinstance(result, _DOCUMENTED_ERRORS) else RuntimeError
-            error: Any = kind(f"requests[{index}]: {result}; the others' replies are in this error's .replies")
-            error.replies = results
-            raise error from result
-    return results
-
-
 def _kinds(is_streamed: bool, partial_calls: bool) -> tuple[str, ...]:
     return ("text", "reasoning", "call_end") * is_streamed + ("call_start", "arguments") * partial_calls
-
-
-_last_engine: Engine | None = None
-_last_device = "auto"
-_loading = threading.Lock()
-
-
-def generate(
-    messages: Messages,
-    tools: Tools = None,
-    *,
-    model: str | os.PathLike[str] = DEFAULT,
-    device: str = "auto",
-    **options: Any,
-) -> Reply:
-    """One reply from `model`. The last model's engine is kept, so only the first call loads."""
-    return _kept_engine(model, device, options).generate(messages, tools, **options)
-
-
-def act(
-    messages: Messages,
-    tools: Tools,
-    *,
-    model: str | os.PathLike[str] = DEFAULT,
-    device: str = "auto",
-    max_steps: int = 8,
-    approve: Approve | None = None,
-    **options: Any,
-) -> Reply:
-    """`Engine.act` on the engine that `generate` keeps."""
-    return Agent(messages, tools, max_steps, approve, options).run(_kept_engine(model, device, options).generate)
-
-
-def _kept_engine(model: str | os.PathLike[str], device: str, options: Mapping[str, Any]) -> Engine:
-    global _last_engine, _last_device
-    Request.parse(options, {})  # a mistyped option should not wait for a download
-    require_unforked()
-    with _loading:
-        if _last_engine is None or (_last_engine.model, _last_device) != (os.fspath(model), device):
-            _last_engine = None  # frees the old model first, unless a request still runs on it
-            _last_engine, _last_device = Engine(model, device=device), device
-        return _last_engine

@@ -11,6 +11,7 @@ import torch
 from outlines.models.transformers import TransformerTokenizer
 from transformers import LogitsProcessor
 
+from cgen.core.cached_text import num_common
 from cgen.core.request import Request
 from cgen_grammars import (
     Constraint,
@@ -225,8 +226,7 @@ class _Row:
     def move_to(self, tokens: list[int]) -> None:
         followed = self.tokens[: self._num_followed]
         if tokens[: len(followed)] != followed:
-            pairs = enumerate(zip(followed, tokens, strict=False))
-            self._num_followed = next((index for index, (old, new) in pairs if old != new), len(tokens))
+            self._num_followed = num_common(followed, tokens)
             self._constraint.rollback(len(followed) - self._num_followed)
         self.tokens, new = tokens, tokens[self._num_followed :]
         self._num_followed += self._constraint.advance_while_allowed(new[: _num_before_stop(new, self.vocabulary)])

@@ -20,6 +20,7 @@ import torch
 
 import cgen
 import cgen.engine
+import cgen.kept
 import cgen.server
 from bench.harness.http_server import running
 from cgen.cli.commands import main
@@ -68,7 +69,8 @@ def stand_ins(engine, monkeypatch, tmp_path):
         return engine
 
     monkeypatch.setattr(cgen.engine, "Engine", shared_engine)
-    monkeypatch.setattr(cgen.engine, "_last_engine", None)
+    monkeypatch.setattr("cgen.kept.Engine", shared_engine)
+    monkeypatch.setattr("cgen.kept._last_engine", None)
     monkeypatch.setattr(cgen.server, "serve", inspect.signature(cgen.server.serve).bind)
     monkeypatch.setattr("ray.serve.run", Mock())
     monkeypatch.setattr(catalog, "_BY_NAME", dict(catalog._BY_NAME))

@@ -10,6 +10,12 @@ import numpy as np
 from cgen_kernels.types import BLOCK_SIZE
 
 
+def num_common(first: list[int] | np.ndarray, second: list[int] | np.ndarray) -> int:
+    """The tokens with which both begin."""
+    length = min(len(first), len(second))
+    return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())
+
+
 class Owner(NamedTuple):
     """A request's `cache_scope` and `cache_salt`."""
 
@@ -41,8 +47,7 @@ class CachedText:
         if self.is_long != reader.is_long:
             return 0
         is_own = self.owner == reader.owner
-        length = min(len(self.tokens) if is_own else self.num_public, len(reader.tokens))
-        num_same = int(np.append(self.tokens[:length] != reader.tokens[:length], True).argmax())
+        num_same = num_common(self.tokens if is_own else self.tokens[: self.num_public], reader.tokens)
         if is_own and self.owner.salt is not None:
             return num_same
         num_pieces = bisect.bisect_right(self.cuts, num_same)

@@ -26,6 +26,10 @@ class Limits(BaseModel):
     def num_threads(self) -> int:
         return self.threads or joblib.cpu_count(only_physical_cores=True)
 
+    @property
+    def max_jobs(self) -> int:
+        return self.max_batch + self.max_queue
+
     def context_within(self, most: int) -> int:
         return min(most, self.max_context or most)
 

@@ -1,60 +1,32 @@
-"""What one request has written so far. Only its own methods change that."""
+"""What a request does next: take the model's pick, force tokens, wait for a check, or go back and try again."""
 
 import functools
 import itertools
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
-
-from cgen.core.cached_text import CachedText
 from cgen.core.cycles import CycleWatch
+from cgen.core.output import Ending, Output, Setting
 from cgen.core.request import Request
 from cgen.core.sample import RESAMPLE_TEMPERATURES, Draw, Pick
-from cgen.core.transcript import Transcript
 from cgen.errors import ClosedError, InvalidCallError
 from cgen.review import quotes
-from cgen.review.leeway import loosened
+from cgen.review.leeway import Leeway, loosened
 from cgen.review.retelling import Retelling
 from cgen.review.reviewer import Retry, Reviewer
-from cgen_grammars import Constraint, Event, Parser, Prompt, Submit, Turn, Vocabulary
+from cgen_grammars import Constraint, Event, Prompt, Submit, Turn, Vocabulary
 from cgen_grammars.prompt import wording
 
-Ending = Literal["stop", "length"]
 _CYCLE_STRIDE = 16  # tokens between looks for a loop
 _CYCLE_RESAMPLES = 2  # a still freer draw would end a loop with nonsense
 _REFUSAL_TOKENS = 32  # within which a stock refusal shows
 
 
-@dataclass
-class Meter:
-    """What a request has cost. Times are `time.perf_counter` readings."""
-
-    start: float
-    num_prompt: int  # of the request as it was made
-    first_token: float | None = None
-    end: float | None = None
-    in_model: float = 0.0  # seconds spent on the model's passes and KV cache
-    num_passes: int = 0  # that picked a token
-    num_reused: int = 0  # prompt tokens that came from the prefix cache
-    num_resamples: int = 0
-
-
-class _Setting(NamedTuple):
-    """What one attempt at the reply is made under."""
-
-    prompt: Prompt
-    turn: Turn
-    masked_turn: Turn
-    constraint: Constraint | None
-
-
-class Sequence:
+class Sequence(Output):
     def __init__(
         self,
         request: Request,
@@ -68,30 +40,21 @@ class Sequence:
         can_peek: bool = True,
     ) -> None:
         """`submit` runs slow work elsewhere, such as the check of a call. Until that is done, there is a `check`."""
-        self.request, self.vocabulary, self.max_tokens = request, vocabulary, max_tokens
-        self.meter, turn = Meter(start, len(prompt.token_ids)), request.turn(prompt)
+        turn = request.turn(prompt)
         self._reviewer = Reviewer(prompt, turn, retelling if request.constrain else None)
-        self.prompt, self.turn, self.masked_turn, self.constraint = self._setting(prompt, turn)
-        self.tokens, self.num_prompt = list(prompt.token_ids), len(prompt.token_ids)
-        self.picks: list[Pick] = []  # one for each token after the prompt, and one for the stop token
-        self.rewinds: list[int] = []  # the number of tokens that stayed, each time that some were taken back
+        setting = _setting(prompt, turn, vocabulary, self._reviewer.leeway if request.constrain else None)
+        super().__init__(request, setting, vocabulary, max_tokens, start, submit)
         self.finish_reason: Ending | None = None
         self.error: BaseException | None = None
         self.peek: Callable[[Sequence, Pick], None] | None = None  # takes the next pick, which is made with no mask
-        self._stop_ids, self._submit, self._can_peek = stop_ids, submit, can_peek and request.constrain
+        self._stop_ids, self._can_peek = stop_ids, can_peek and request.constrain
         self._max_context = retelling.max_context if retelling else self.num_prompt + max_tokens
         # A greedy request draws only to resample, and should then still repeat.
         self._seed = request.seed if request.seed is not None else secrets.randbits(64) if request.temperature else 0
         self._attempt = 0  # at the call being written
-        # Output indices: after the latest reasoning, text or call; of the token that named the latest call.
-        self._reasoning_end = self._said_end = self._call_start = 0
-        self._num_taken = 0  # events
-        self._cycles, self._next_look = CycleWatch(prompt, self.turn, vocabulary), _CYCLE_STRIDE
-        self._reasoning_left = self._reasoning_budget = request.reasoning_budget(prompt, self.turn, max_tokens)
-        self._queued: deque[Pick] = deque()
-        self._ending: Ending | None = None  # told to the parser, whose last check may yet fail
+        self._call_start = 0  # the output index of the token that named the latest call
+        self._cycles = CycleWatch(prompt, self.turn, vocabulary)
         self._pending: tuple[Future[Any], Callable[[Sequence, Any], None]] | None = None
-        self.transcript = self._new_transcript()
         self._proceed()
 
     @property
@@ -102,11 +65,6 @@ class Sequence:
     def check(self) -> Future[Any] | None:
         """What the sequence waits for before it can `resume`."""
         return self._pending[0] if self._pending else self.transcript.parser.pending
-
-    def cached_text(self) -> CachedText:
-        cuts, num_public, num_opening = self.prompt.pieces
-        cuts = (*cuts, self.num_prompt, len(self.tokens))
-        return CachedText(np.array(self.tokens, np.int32), cuts, num_public, num_opening, self.request.owner)
 
     def draw(self, num_ahead: int = 0) -> Draw:
         """For the pick that comes `num_ahead` tokens after the next."""
@@ -177,38 +135,13 @@ class Sequence:
                 self._take(self._queued.popleft())
             elif forced := self._overdue_closer() or (self.constraint and self.constraint.forced_tokens()):
                 self._force(forced)
-            elif self.constraint and len(self.picks) >= self._next_look:
+            elif self.constraint and len(self.picks) >= self._num_looked + _CYCLE_STRIDE:
                 self._break_cycle()
             else:
                 return
 
-    def _force(self, tokens: list[int]) -> None:
-        self._queued.extend(Pick(token, "forced") for token in tokens)
-
-    def _tokenize(self, text: bytes) -> list[int]:
-        return self.vocabulary.mask_tokenizer(self.prompt.dialect.texts).tokenize_bytes(text)
-
-    @property
-    def _answer_opener(self) -> str:
-        return marked.open if (marked := self.prompt.dialect.answer) and not marked.optional else ""
-
-    def _overdue_closer(self) -> list[int]:
-        """The tokens that end the reasoning, once its budget is spent and a character is whole."""
-        dialect = self.prompt.dialect
-        if self._reasoning_left > 0 or not dialect.reasoning or not self.transcript.parser.is_reasoning:
-            return []
-        closer = self._tokenize(dialect.reasoning.close.encode())
-        return closer if not self.constraint or self.constraint.num_allowed(closer) == len(closer) else []
-
     def _take(self, pick: Pick) -> None:
-        if self.constraint:
-            self.constraint.advance([pick.token])
-        if self.transcript.parser.is_reasoning:
-            self._reasoning_left -= 1
-            self._reasoning_end = self._said_end = len(self.picks) + 1
-        self.tokens.append(pick.token)
-        self.picks.append(pick)
-        events = self.transcript.feed(pick.token)
+        events = self._append(pick)
         self._note(events)
         if self._can_peek and pick.origin != "forced" and self._may_be_inner_quote(pick, events):
             self.peek = Sequence._follow_quote
@@ -294,11 +227,12 @@ class Sequence:
         has_gone_back = self._go_back(num_kept)
         assert has_gone_back, "nothing after the latest text or call has been handed out"
 
-        def build() -> _Setting:
+        def build() -> Setting:
             prompt = retry.prompt()
             prompt = prompt if prompt and len(prompt.token_ids) + num_kept < self._max_context else self.prompt
             must_speak = retry.turn.must_speak and not self.transcript.has("text")
-            return self._setting(prompt, replace(retry.turn, reasoning=prompt.reasoning, must_speak=must_speak))
+            turn = replace(retry.turn, reasoning=prompt.reasoning, must_speak=must_speak)
+            return _setting(prompt, turn, self.vocabulary, self._reviewer.leeway)
 
         self._start(build, functools.partial(Sequence._adopt, opening=retry.opening))
 
@@ -309,13 +243,7 @@ class Sequence:
         else:
             then(self, work())
 
-    def _setting(self, prompt: Prompt, turn: Turn) -> _Setting:
-        if not self.request.constrain:
-            return _Setting(prompt, turn, turn, None)
-        masked = loosened(turn, self._reviewer.leeway)
-        return _Setting(prompt, turn, masked, Constraint(self.vocabulary, prompt.dialect, masked))
-
-    def _adopt(self, setting: _Setting, opening: str) -> None:
+    def _adopt(self, setting: Setting, opening: str) -> None:
         assert setting.constraint
         output = self.tokens[self.num_prompt :]
         if setting.constraint.advance_while_allowed(output) < len(output):  # the last token of text began a call
@@ -329,20 +257,9 @@ class Sequence:
             tokens = self._tokenize((self._answer_opener + opening).encode())
             self._force(tokens[: setting.constraint.num_allowed(tokens)])
 
-    def _new_transcript(self) -> Transcript:
-        parser = functools.partial(Parser, self.prompt.dialect, self.turn, self.vocabulary)
-        return Transcript(parser, self.request.stop, self._submit)
-
-    def _move(self, prompt: Prompt, output: list[int]) -> None:
-        tokens = prompt.token_ids + output
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        num_same = next((index for index, (old, new) in pairs if old != new), min(len(tokens), len(self.tokens)))
-        self.rewinds.append(max(num_same, 1))
-        self.prompt, self.tokens, self.num_prompt = prompt, tokens, len(prompt.token_ids)
-
     def _break_cycle(self, is_cut: bool = False) -> bool:
         """Sample again a call or JSON answer that is stuck in a loop. Where that cannot help, cut the reply."""
-        self._next_look, parser = len(self.picks) + _CYCLE_STRIDE, self.transcript.parser
+        self._num_looked, parser = len(self.picks), self.transcript.parser
         if not parser.is_calling and (self.turn.answer_schema is None or parser.is_reasoning):
             return False
         start = self._call_start if parser.is_calling else 0
@@ -359,24 +276,10 @@ class Sequence:
         self._attempt += may_go_on
         return may_go_on
 
-    def _go_back(self, num_kept: int, is_resample: bool = True) -> bool:
-        assert self.constraint
-        transcript = self.transcript.replay(pick.token for pick in self.picks[:num_kept])
-        num_events = len(transcript.events)
-        # Fragments of a call are for display and may start again; text that was handed out cannot be taken back.
-        is_said = any(
-            event.kind not in ("call_start", "arguments")
-            for event in self.transcript.events[num_events : self._num_taken]
-        )
-        if is_said:
-            return False
-        self.transcript, self._num_taken = transcript, min(self._num_taken, num_events)
-        self.constraint.rollback(len(self.tokens) - self.num_prompt - num_kept)
-        del self.tokens[self.num_prompt + num_kept :], self.picks[num_kept:]
-        self.rewinds.append(len(self.tokens))
-        self.meter.num_resamples += is_resample
-        self._queued.clear()
-        if not num_kept:
-            self._reasoning_left, self._reasoning_end = self._reasoning_budget, 0
-        self._ending, self._next_look, self._said_end = None, num_kept + _CYCLE_STRIDE, min(self._said_end, num_kept)
-        return True
+
+def _setting(prompt: Prompt, turn: Turn, vocabulary: Vocabulary, leeway: Leeway | None) -> Setting:
+    """With no `leeway` at all, nothing is masked."""
+    if leeway is None:
+        return Setting(prompt, turn, turn, None)
+    masked = loosened(turn, leeway)
+    return Setting(prompt, turn, masked, Constraint(vocabulary, prompt.dialect, masked))

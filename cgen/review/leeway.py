@@ -6,13 +6,15 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from cgen.review.quotes import strings_in
 from cgen_grammars import Tool, Turn
 from cgen_grammars.cache import cached
 from cgen_grammars.schema.budget import budget
+from cgen_grammars.schema.schema import Schema
+from cgen_grammars.schema.validate import find_fault
 
 _BOUNDS = {"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}
 _DROPPED = {"multipleOf", "minLength", "minItems"}.union(*_BOUNDS)
+# Not every subschema: under `not` or `if`, a looser one would make the whole stricter.
 _INNER = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _INNER_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 # A value that the schema bounds stays bounded, so that a weak model cannot write on and on.
@@ -34,27 +36,23 @@ def loosened(turn: Turn, leeway: Leeway) -> Turn:
     with budget():
         for tool in turn.callable_tools:
             turn.schemas[tool.name].require_satisfiable()  # the looser schema would not tell
-    looser = {tool: text for tool in turn.callable_tools if (text := _loosened_text(tool.schema_text, leeway.value))}
-    tools = (Tool(tool.name, "", json.loads(looser[tool])) if tool in looser else tool for tool in turn.tools)
-    return replace(turn, tools=tuple(tools)) if looser else turn
+    looser = {tool: _loosened_tool(tool.name, tool.schema_text, leeway.value) for tool in turn.callable_tools}
+    return replace(turn, tools=tuple(looser.get(tool) or tool for tool in turn.tools)) if any(looser.values()) else turn
 
 
-def is_near_miss(tool: Tool, arguments: str, fault: str) -> bool:
-    """Whether the value at fault is like a word of an enum, to which the mask may then steer it."""
-    if "fails 'enum'" not in fault:
+def is_near_miss(schema: Schema, arguments: str) -> bool:
+    """Whether the value at fault is like a word of its enum, to which the mask may then steer it."""
+    fault = find_fault(schema.document, arguments)
+    if not fault or fault.keyword != "enum" or not isinstance(fault.value, str):
         return False
-    objects: list[dict[str, Any]] = []
-    json.loads(tool.schema_text, object_hook=objects.append)
-    enums = [each["enum"] for each in objects if isinstance(each.get("enum"), list)]
-    known = [word.casefold() for words in enums for word in words if isinstance(word, str)]
-    meant = next((text for text in map(json.loads, strings_in(arguments)) if f"{text!r} is not" in fault), None)
-    return meant is not None and bool(difflib.get_close_matches(meant.casefold(), known, n=1))
+    words = [word.casefold() for word in fault.rule if isinstance(word, str)]
+    return bool(difflib.get_close_matches(fault.value.casefold(), words, n=1))
 
 
 @cached
-def _loosened_text(text: str, leeway: int) -> str | None:
+def _loosened_tool(name: str, text: str, leeway: int) -> Tool | None:
     schema = json.loads(text)
-    return None if (looser := _loosen(schema, leeway)) == schema else json.dumps(looser)
+    return None if (looser := _loosen(schema, leeway)) == schema else Tool(name, "", looser)
 
 
 def _loosen(schema: Any, leeway: int) -> Any:

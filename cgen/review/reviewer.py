@@ -80,10 +80,8 @@ class Reviewer:
         self._is_free = False
         if self.leeway == Leeway.VALUES:
             self.leeway = Leeway.SIZES
-            is_near = any(
-                is_near_miss(tool, call.arguments, fault) for tool in self._turn.tools if tool.name == call.name
-            )
-            if self._retelling and not is_near:
+            schema = self._turn.schemas.get(call.name)
+            if self._retelling and not (schema and is_near_miss(schema, call.arguments)):
                 return Retry(self._turn, functools.partial(self._retelling.with_fault, call, fault))
             return Retry(self._turn)
         if self._turn.choice == "auto" and not has_calls:

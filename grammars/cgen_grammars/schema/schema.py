@@ -80,8 +80,9 @@ class Schema:
 
     def find_fault(self, text: str) -> str | None:
         """Why this JSON text does not meet the schema, or None if it does."""
-        fault = find_fault(self.document, text)
-        return fault if fault or self.source is None else self._find_python_fault(text)
+        if fault := find_fault(self.document, text):
+            return fault.message
+        return None if self.source is None else self._find_python_fault(text)
 
     def first_valid(self, texts: Iterable[str], length: int) -> int | None:
         """The index of the first valid text, for the work that one text of this length may take."""

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
@@ -28,6 +28,13 @@ Errors = Iterator[ValidationError]
 _MAX_EXPONENT = 400
 # By the ids of a subschema and a value. Without it, references that fan out take exponential time.
 _verdicts: contextvars.ContextVar[dict[tuple[int, int], ValidationError | None]] = contextvars.ContextVar("verdicts")
+
+
+class Fault(NamedTuple):
+    message: str
+    keyword: str | None = None
+    rule: Any = None  # the keyword's value in the schema
+    value: Any = None  # that breaks it
 
 
 def checking(length: int) -> contextlib.AbstractContextManager[None]:
@@ -178,7 +185,8 @@ def _first_error(validator: Any, instance: Any, schema: Any, path: Any = None, *
             spend(sum(map(len, schema.get("dependentRequired", {}).values())) // 8)
         error = verdicts[key] = next(_descend(validator, instance, schema, path, **rest), None)
     elif error := verdicts[key]:  # its path has been written to since
-        error = ValidationError(error.message, validator=error.validator, path=[] if path is None else [path])
+        details = {name: getattr(error, name) for name in ("validator", "validator_value", "instance")}
+        error = ValidationError(error.message, path=[] if path is None else [path], **details)
     if error:
         spend(15 + len(error.message) // 16)
         yield error
@@ -223,7 +231,7 @@ def load(text: str) -> Any:
     return json.loads(text, parse_float=_exact, parse_constant=_exact, object_pairs_hook=_unique_keys)
 
 
-def find_fault(document: dict[str, Any], text: str) -> str | None:
+def find_fault(document: dict[str, Any], text: str) -> Fault | None:
     """Why this JSON text is invalid, or None if it is valid."""
     try:
         with checking(len(text)):
@@ -234,13 +242,14 @@ def find_fault(document: dict[str, Any], text: str) -> str | None:
             if error is None and (rounded := json.loads(text, parse_float=_rounded)) != exact:
                 error = find_error(document, [document], rounded)
     except OverBudgetError:
-        return "the schema takes too much work to check on this value"
+        return Fault("the schema takes too much work to check on this value")
     except (ValueError, ArithmeticError, re.error) as problem:
-        return f"invalid JSON: {problem}"
+        return Fault(f"invalid JSON: {problem}")
     except RecursionError:
-        return "the value is nested too deeply to check"
+        return Fault("the value is nested too deeply to check")
     if error is None:
         return None
     error = best_match([error])
     message = re.sub(r"Decimal\('([^']*)'\)", r"\1", error.message[:1000])
-    return f"{error.json_path} fails {error.validator or 'false'!r}: {message:.300}"
+    keyword = str(error.validator or "false")
+    return Fault(f"{error.json_path} fails {keyword!r}: {message:.300}", keyword, error.validator_value, error.instance)
