@@ -1,12 +1,13 @@
-"""Hybrids on the CPU, with random weights in real shapes: against the memory limit, llama.cpp and a Llama."""
+"""Hybrids and other fused families on the CPU: against the memory limit, llama.cpp and a Llama of the same bytes."""
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,8 @@ SHORT_PROMPT = 16
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = command.parser("hybrids", __doc__)
     add, positive = parser.add_argument, command.positive
-    add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
-    add("--rounds", type=positive, default=2, help="of decoding and of prompts; the fastest counts (default 2)")
+    add("--shapes", nargs="+", default=list(SHAPES)[:2], help=f"real models, or random ones: {', '.join(SHAPES)}")
+    add("--rounds", type=positive, default=3, help="figures are their medians (default 3)")
     add("--output-tokens", type=positive, default=24)
     add("--prompt-tokens", type=positive, default=512)
     add("--replies", type=positive, default=6, help="recorded calls to replay (default 6)")
@@ -44,35 +45,36 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def measure(options: argparse.Namespace, shape: str, folder: Path) -> dict[str, Any]:
-    checkpoint = RandomCheckpoint(folder / "hybrid", SHAPES[shape])
-    theirs = options.llama_bench and _llama_cpp(options, checkpoint, options.gguf_folder / f"{shape}.gguf")
-    vocabulary, replies = (
-        random_llama.vocabulary(checkpoint.config.vocab_size),
-        step.recording()["replies"][: options.replies],
-    )
-    runner, rounds = _load(options, checkpoint), range(options.rounds)
-    limit = ReadLimit(options.buffer_mb << 20, options.threads)
-    best = max(limit.measure() for _ in rounds)
-    token = min(step.decode(runner, vocabulary, SHORT_PROMPT, options.output_tokens)[1] for _ in rounds)
-    prompt = options.prompt_tokens / min(step.decode(runner, vocabulary, options.prompt_tokens, 2)[0] for _ in rounds)
-    calls = step.replay(runner, vocabulary, replies).tokens_per_second
+def measure(options: argparse.Namespace, name: str, folder: Path) -> dict[str, Any]:
+    """Speed drifts, so each ratio is taken within a round."""
+    is_shape = name in SHAPES
+    checkpoint = RandomCheckpoint(folder / "own", SHAPES[name]) if is_shape else Checkpoint(name)
+    runners = [
+        _load(options, each) for each in (checkpoint, RandomCheckpoint(folder / "llama", llama_like(checkpoint)))
+    ]
+    vocabulary = random_llama.vocabulary(checkpoint.config.vocab_size)
+    replies, limit = step.recording()["replies"][: options.replies], ReadLimit(options.buffer_mb << 20, options.threads)
     read = bytes_per_pass(checkpoint, SHORT_PROMPT + options.output_tokens / 2)
-    runner = _load(options, RandomCheckpoint(folder / "llama", llama_like(checkpoint)))
-    figures = {
-        "Decoding, tokens/s": 1 / token,
-        "% of the memory limit": 100 * read / token / best,
-        "Prompt, tokens/s": prompt,
-        "Replayed calls, tokens/s": calls,
-        "% of a Llama of the same bytes": 100 * calls / step.replay(runner, vocabulary, replies).tokens_per_second,
+    rates: dict[str, Callable[[Runner], float]] = {
+        "Decoding": lambda runner: 1 / step.decode(runner, vocabulary, SHORT_PROMPT, options.output_tokens)[1],
+        "Prompt": lambda runner: options.prompt_tokens / step.decode(runner, vocabulary, options.prompt_tokens, 2)[0],
+        "Replayed calls": lambda runner: step.replay(runner, vocabulary, replies).tokens_per_second,
     }
-    if theirs:
-        their_prompt, their_decoding = theirs
-        figures |= {
-            "Decoding, times llama.cpp": 1 / token / their_decoding,
-            "Prompt, times llama.cpp": prompt / their_prompt,
-        }
-    return {"Shape": shape} | {name: round(value, 2) for name, value in figures.items()}
+
+    def one_round() -> dict[str, float]:
+        figures = {"Memory limit, GB/s": (best := limit.measure()) / 1e9}
+        for part, rate in rates.items():
+            own, llamas = map(rate, runners)
+            figures |= {f"{part}, tokens/s": own, f"{part}, % of a Llama": 100 * own / llamas}
+        figures["Decoding, % of the limit"] = 100 * read * figures["Decoding, tokens/s"] / best
+        if options.llama_bench and is_shape:
+            theirs = _llama_cpp(options, checkpoint, options.gguf_folder / f"{name}.gguf")
+            for part, their_rate in zip(("Prompt", "Decoding"), theirs, strict=True):
+                figures[f"{part}, times llama.cpp"] = figures[f"{part}, tokens/s"] / their_rate
+        return figures
+
+    rounds = [one_round() for _ in range(options.rounds)]
+    return {"Model": name} | {key: round(statistics.median(each[key] for each in rounds), 2) for key in rounds[0]}
 
 
 def _load(options: argparse.Namespace, checkpoint: Checkpoint) -> Runner:
@@ -84,7 +86,7 @@ def _load(options: argparse.Namespace, checkpoint: Checkpoint) -> Runner:
 
 
 def _llama_cpp(options: argparse.Namespace, checkpoint: Checkpoint, gguf: Path) -> list[float]:
-    """Tokens a second in its fastest prompt and decoding, on the same weights at Q8_0."""
+    """Tokens a second in its prompt and its decoding, on the same weights at Q8_0."""
     if not gguf.exists():
         if not options.llama_convert:
             raise command.BenchError(f"{gguf} is missing; give --llama-convert")
@@ -96,9 +98,9 @@ def _llama_cpp(options: argparse.Namespace, checkpoint: Checkpoint, gguf: Path) 
         Checkpoint(options.model).load_tokenizer().save_pretrained(folder)  # the converter wants one that it knows
         flags = ["--no-mtp"] * (config.model_type == "qwen3_5_text")  # its converter would look for extra layers
         _run(sys.executable, options.llama_convert, folder, *flags, "--outtype", "q8_0", "--outfile", gguf)
-    sizes = "-p", options.prompt_tokens, "-n", options.output_tokens, "-r", options.rounds, "-t", options.threads
-    report = _run(options.llama_bench, "-m", gguf, *sizes, "-o", "json", "--no-warmup", *options.llama_args)
-    return [max(test["samples_ts"]) for test in json.loads(report)]
+    sizes = "-p", options.prompt_tokens, "-n", options.output_tokens, "-r", 1, "-t", options.threads
+    report = _run(options.llama_bench, "-m", gguf, *sizes, "-o", "json", *options.llama_args)
+    return [test["avg_ts"] for test in json.loads(report)]
 
 
 def _run(*arguments: object) -> str:
@@ -111,7 +113,7 @@ def _run(*arguments: object) -> str:
 def main(arguments: Sequence[str] | None = None) -> None:
     options, rows = parse(arguments), []
     os.environ["CGEN_CACHE_BYTES"] = "0"  # random weights must not push real ones out
-    setting = command.setting(options) | {"model": "random weights"}
+    setting = command.setting(options) | {"model": "Each model"}
     for shape in options.shapes:
         with command.plain_errors(), tempfile.TemporaryDirectory() as folder:
             rows.append(measure(options, shape, Path(folder)))

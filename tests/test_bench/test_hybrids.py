@@ -25,9 +25,24 @@ def test_a_shape_has_its_models_size_and_a_llama_the_same_bytes(name, billions, 
 
 
 def test_the_benchmarks_run_at_a_tiny_size(tmp_path):
-    hybrids.main(["--shapes", "tiny", "--threads", "1", "--buffer-mb", "1", "--replies", "99", "--out", str(tmp_path)])
+    hybrids.main(
+        [
+            "--shapes",
+            "tiny",
+            "--rounds",
+            "1",
+            "--threads",
+            "1",
+            "--buffer-mb",
+            "1",
+            "--replies",
+            "99",
+            "--out",
+            str(tmp_path),
+        ]
+    )
     (row,) = json.loads((tmp_path / "hybrids.json").read_text())["rows"]
-    assert row["Prompt, tokens/s"] > 0 < row["% of a Llama of the same bytes"]
+    assert row["Prompt, tokens/s"] > 0 < row["Replayed calls, % of a Llama"]
     assert measure_shape("tiny", torch.device("cpu"), EFFORTS["tiny"], 1e9)["path"] == "fused"
 
 

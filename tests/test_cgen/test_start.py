@@ -113,7 +113,7 @@ def test_changed_files_are_read_again(small_folder, tmp_path, monkeypatch):
         assert engine.render("Hi").text == "New: Hi"
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5_text"])
 def test_only_whole_tool_lists_reach_the_disk(family, tmp_path):
     folder = save(tmp_path / "model", family)
     first, second = ({"messages": ask(text * 20), "cache_salt": text} for text in "ab")

@@ -24,6 +24,7 @@ class Decoder:
     head: Matrix
     rotation: Rotation
     embedding_factor: float = 1.0
+    logit_cap: float | None = None
 
     @property
     def attentions(self) -> list[Attention]:
@@ -103,6 +104,7 @@ class _Reader:
             head,
             self.rotation,
             factor / self.multiplier,
+            config.final_logit_softcapping if self.family.has_caps else None,
         )
 
     def _layer(self, layer: int) -> list[Sublayer]:
@@ -144,6 +146,7 @@ class _Reader:
             key_norm,
             self.angles[layer],
             scalar**-0.5 if scalar else setting(config, "attention_multiplier"),
+            config.attn_logit_softcapping if self.family.has_caps else None,
             is_gated=self.family.gates_attention,
         )
 

@@ -29,21 +29,23 @@ class Family(NamedTuple):
     norm_offset: float = 0  # added to each stored weight of a norm
     scales_embedding: bool = False  # by the root of its width
     gates_attention: bool = False
+    has_caps: bool = False  # whether it follows the config's caps on scores and logits
     rotates_in_part: bool = False  # whether it follows `partial_rotary_factor`
 
 
 _HEAD_NORMS = "q_norm", "k_norm"
+_GEMMA = Family(
+    norms=("input_layernorm", "pre_feedforward_layernorm"),
+    output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+    norm_offset=1,
+    scales_embedding=True,
+)
 FAMILIES = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "smollm3", "granite"), Family()),
     "qwen3": Family(head_norms=_HEAD_NORMS),
     "phi3": Family(qkv=("qkv_proj",), gate_and_up=("mlp.gate_up_proj",), rotates_in_part=True),
-    "gemma3_text": Family(
-        head_norms=_HEAD_NORMS,
-        norms=("input_layernorm", "pre_feedforward_layernorm"),
-        output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
-        norm_offset=1,
-        scales_embedding=True,
-    ),
+    "gemma2": _GEMMA._replace(has_caps=True),
+    "gemma3_text": _GEMMA._replace(head_norms=_HEAD_NORMS),
     "granitemoehybrid": Family(
         gate_and_up=("shared_mlp.input_linear",), down="shared_mlp.output_linear", recurrent=("mamba", Rule.MAMBA)
     ),
@@ -118,7 +120,11 @@ def misfit(checkpoint: Checkpoint) -> str | None:
         ),
         *(
             (name, setting(config, name, default=0), (0,))
-            for name in ("num_local_experts", "final_logit_softcapping", "use_bidirectional_attention")
+            for name in (
+                "num_local_experts",
+                "use_bidirectional_attention",
+                *["final_logit_softcapping"] * (not family.has_caps),
+            )
         ),
     ]
     for name, value, supported in settings:

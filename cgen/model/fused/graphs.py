@@ -82,6 +82,6 @@ class PaddedRunner(FusedRunner):
     def _sample(self, count: int) -> tuple[Tensor, Tensor]:
         """The logits, and each row's token and its probability. fp32 holds any token exactly."""
         choices = self._choices[:count]
-        logits = self._kernels.head(self._hidden[:count], self._decoder.head, self._decoder.norm, choices)
+        logits = self._logits(self._hidden[:count], choices)
         tokens = self._kernels.sample(logits, choices[:, -NUM_SETTINGS:])[:, None]
         return logits, torch.cat([tokens.float(), logits.softmax(-1).gather(1, tokens.clamp(min=0).long())], dim=1)

@@ -41,8 +41,7 @@ class FusedRunner(Runner):
         if not masks:
             return []
         stacked = None if (words := stack_masks(masks)) is None else self._send(words)
-        logits = self._kernels.head(hidden, self._decoder.head, self._decoder.norm, stacked)
-        return [Outcome(row) for row in logits.cpu().numpy()]
+        return [Outcome(row) for row in self._logits(hidden, stacked).cpu().numpy()]
 
     def use_threads(self, count: int) -> None:
         use_threads(self._kernels, count)
@@ -72,6 +71,10 @@ class FusedRunner(Runner):
             return self._whole(x, rows, self.cache.pages)
         x = self._body(x, rows, self.cache.pages)
         return self._tail(x.index_select(0, logit_rows), rows, self.cache.pages) if len(logit_rows) else x[:0]
+
+    def _logits(self, hidden: Tensor, masks: Tensor | None) -> Tensor:
+        logits, cap = self._kernels.head(hidden, self._decoder.head, self._decoder.norm, masks), self._decoder.logit_cap
+        return logits.where(logits.isinf(), (logits / cap).tanh() * cap) if cap else logits
 
     def _send(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)

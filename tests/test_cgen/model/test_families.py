@@ -25,7 +25,7 @@ from tiny import FAN, ask, assert_valid, logits, tool
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CHUNK = CHUNKS[DEVICE]
-FUSED = {"llama", "mistral", "mistral3", "gemma3", "gemma3_text", "phi3", "granite", "smollm3"}
+FUSED = {"llama", "mistral", "mistral3", "gemma2", "gemma3", "gemma3_text", "phi3", "granite", "smollm3"}
 FUSED |= {"qwen3_5", "qwen3_5_text", "lfm2"}
 DENSE = {"num_local_experts": 0, "attention_multiplier": 0.2, "residual_multiplier": 0.3}
 TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}<|endoftext|>{% endfor %}assistant: "
@@ -103,7 +103,8 @@ def test_each_family_writes_what_transformers_does(name, save):
         # Its queries grow with their position, which no short sequence shows.
         ("llama4_text", {"no_rope_layers": [0, 0], "floor_scale": 100}, "packed"),
         ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}, "fused"),
-        ("gemma2", {"attn_logit_softcapping": 0.5}, "packed"),
+        ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0}, "fused"),
+        ("gemma2", {"attn_logit_softcapping": 0.5, "hidden_activation": "gelu"}, "packed"),
         ("granitemoehybrid", DENSE | {"position_embedding_type": "nope", "mamba_n_groups": 2}, "fused"),
         ("deepseek_v2", families.LATENT_MIXTURE | {"q_lora_rank": None, "v_head_dim": 24}, "packed"),
         ("qwen3_next", families.DELTA_MIXTURE, "packed"),
@@ -148,7 +149,7 @@ def test_a_model_that_takes_tokens_singly_reads_a_prompt_longer_than_its_first_p
         assert_as_transformers(engine, QUESTIONS[2:3])
 
 
-@pytest.mark.parametrize(("name", "path"), [("llama", "fused"), ("qwen3_moe", "packed"), ("jamba", "stock")])
+@pytest.mark.parametrize(("name", "path"), [("gemma2", "fused"), ("qwen3_moe", "packed"), ("jamba", "stock")])
 def test_calls_are_valid_in_fp8_on_each_path(name, path, save):
     options = {"messages": ask("Fan." * (CHUNK // 4)), "tools": [FAN], "tool_choice": "set_fan", "temperature": 1.5}
     with load(save(name, max_position_embeddings=4096), quantize=True) as engine:

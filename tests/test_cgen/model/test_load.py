@@ -78,7 +78,7 @@ def test_loading_keeps_to_its_threads_and_leaves_the_application_s(tmp_path, mon
         with ThreadPoolExecutor(1) as new:
             return torch.get_num_threads(), new.submit(torch.get_num_threads).result()
 
-    folder, before = families.save(tmp_path, "gemma2", tokenizer(300)), counts()
+    folder, before = families.save(tmp_path, "gemma4_text", tokenizer(300)), counts()
     for owner, name in [(weights, "quantize_weight"), (cpu, "pack"), (trial, "check_attention")]:
         watch(owner, name)
     monkeypatch.setattr(torch.Tensor, "amax", amax)
