@@ -35,13 +35,18 @@ class CachedText:
     num_public: int  # the tokens before the first message, which any owner may reuse
     num_opening: int  # the tokens before the first question, which many conversations share
     owner: Owner
+    num_leading: int = 0  # to the end of a schema that stands before the question
     is_long: bool = False  # whether it is past the length at which the model rotates all its tokens in another way
 
     @functools.cached_property
     def marks(self) -> list[int]:
         """Where later texts are likely to go on: after the tools, before the first question, after the last message."""
         num_said = max((cut for cut in self.cuts if cut < self.cuts[-2] - 1), default=0)  # before the reply's header
-        return [mark for mark in sorted({self.num_public, self.num_opening, num_said}) if mark >= BLOCK_SIZE]
+        return [
+            mark
+            for mark in sorted({self.num_public, self.num_opening, self.num_leading, num_said})
+            if mark >= BLOCK_SIZE
+        ]
 
     def num_reusable(self, reader: "CachedText") -> int:
         if self.is_long != reader.is_long:

@@ -66,9 +66,11 @@ class Output:
         self.transcript = self._new_transcript()
 
     def cached_text(self) -> CachedText:
-        cuts, num_public, num_opening = self.prompt.pieces
+        cuts, num_public, num_opening, num_leading = self.prompt.pieces
         cuts = (*cuts, self.num_prompt, len(self.tokens))
-        return CachedText(np.array(self.tokens, np.int32), cuts, num_public, num_opening, self.request.owner)
+        return CachedText(
+            np.array(self.tokens, np.int32), cuts, num_public, num_opening, self.request.owner, num_leading
+        )
 
     def _append(self, pick: Pick) -> list[Event]:
         if self.constraint:

@@ -1,6 +1,7 @@
-"""The text between the values of a call, learnt by having the dialect render sample calls."""
+"""The text between the values of a call or a JSON answer, learnt by rendering samples."""
 
 import itertools
+import json
 import re
 import weakref
 from collections.abc import Iterator
@@ -27,15 +28,27 @@ _KEYS_OF: weakref.WeakKeyDictionary[Tool, tuple[Key, ...]] = weakref.WeakKeyDict
 
 def keys_of(tool: Tool) -> tuple[Key, ...]:
     if (tool := tool.plain) not in _KEYS_OF:
-        _KEYS_OF[tool] = _keys(tool)
+        _KEYS_OF[tool] = keys_in(tool.parameters)
     return _KEYS_OF[tool]
 
 
-def _keys(tool: Tool) -> tuple[Key, ...]:
-    properties, required = tool.parameters.get("properties"), tool.parameters.get("required")
-    required = required if isinstance(required, list) else []
-    entries = itertools.islice(properties.items(), MAX_KEYS) if isinstance(properties, dict) else ()
-    return tuple(_key(name, schema if isinstance(schema, dict) else {}, name in required) for name, schema in entries)
+def keys_in(schema: dict[str, Any]) -> tuple[Key, ...]:
+    """Its own, and then those of the objects inside it."""
+    keys, models = [], [schema, *_subschemas(schema, "$defs").values()]
+    for model in itertools.islice(models, 4 * MAX_KEYS):  # grows as it is read
+        properties, required = _subschemas(model, "properties"), model.get("required")
+        keys += [
+            _key(name, inner, isinstance(required, list) and name in required) for name, inner in properties.items()
+        ]
+        if len(keys) >= MAX_KEYS:
+            break
+        models += [each for each in (model.get("items"), *properties.values()) if isinstance(each, dict)]
+    return tuple(keys[:MAX_KEYS])
+
+
+def _subschemas(schema: dict[str, Any], keyword: str) -> dict[str, dict[str, Any]]:
+    entries = itertools.islice(found.items(), MAX_KEYS) if isinstance(found := schema.get(keyword), dict) else ()
+    return {name: inner if isinstance(inner, dict) else {} for name, inner in entries}
 
 
 def _key(name: str, schema: dict[str, Any], is_required: bool) -> Key:
@@ -55,9 +68,9 @@ def _key(name: str, schema: dict[str, Any], is_required: bool) -> Key:
 
 
 class CallLayout:
-    """Each piece is empty where the dialect cannot spell the sample."""
+    """Each piece is empty where the dialect cannot spell the sample. With no dialect, a call is a bare JSON object."""
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect | None) -> None:
         self._dialect = dialect
         self._rendered: dict[tuple[tuple[str, ...], ...], list[bytes]] = {}
 
@@ -86,11 +99,15 @@ class CallLayout:
         if calls not in self._rendered:
             samples = [{"name": _NAME, "arguments": dict(zip(_KEYS, _values(kinds), strict=False))} for kinds in calls]
             try:
-                text = self._dialect.render(samples, ())
+                text = self._dialect.render(samples, ()) if self._dialect else _as_objects(samples)
             except RequestError:
                 text = ""
             self._rendered[calls] = [*re.split(f"{_TEXT}|{_NUMBER}".encode(), text.encode()), b""]
         return self._rendered[calls]
+
+
+def _as_objects(calls: list[dict[str, Any]]) -> str:
+    return ", ".join(json.dumps(call["arguments"]) for call in calls)
 
 
 def _values(kinds: tuple[str, ...]) -> Iterator[Any]:

@@ -4,6 +4,7 @@ Candidates are about bytes, not tokens: a word copied into quotes is cut into ot
 """
 
 import itertools
+import json
 import re
 import string
 from collections.abc import Generator, Iterator
@@ -11,7 +12,7 @@ from typing import NamedTuple, get_args
 
 from cgen.core.sequence import Sequence
 from cgen.draft import traits
-from cgen.draft.call_layout import CallLayout, Key, keys_of
+from cgen.draft.call_layout import CallLayout, Key, keys_in, keys_of
 from cgen.draft.traits import Count, Joint, Kind, Length, Next, Owed, Place, Source, Trait
 
 REACH = 24  # bytes of a continuation, enough to fix its first token
@@ -21,6 +22,7 @@ _KINDS: dict[str, Kind] = {"number": "number", "numbers": "number", "flag": "fla
 _COUNTS: tuple[Count, ...] = get_args(Count)
 _LENGTHS: tuple[Length, ...] = get_args(Length)
 _MARKS_AS_SPACES = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
+_ANSWER_LAYOUT = CallLayout(None)
 _IDENTIFIER = re.compile(rb"[\w.-]+")
 _WORD = re.compile(rb"[a-z]{3,5}")  # a stem will do
 _NUMBER = re.compile(rb"(?<![\w.])-?\d(?:,?\d)*(?:\.\d+)?")
@@ -38,7 +40,9 @@ class Candidates:
     def __init__(self, sequence: Sequence, layout: CallLayout, memory: bytes) -> None:
         self._layout, self._memory = layout, memory
         self._prompt = sequence.prompt.text.encode()[-MAX_SEARCHED:]
-        self._question = _last_message(sequence)
+        self._answer_keys = keys_in(json.loads(answer.text)) if (answer := sequence.turn.answer) else ()
+        # The schema shares the last message with the question.
+        self._question = sequence.prompt.question.encode()[-MAX_QUESTION:] if answer else _last_message(sequence)
         self._tools = {tool.name.encode(): tool for tool in sequence.turn.callable_tools}
         self._named: set[bytes] = set()  # those that the output has mentioned
         self._folded = self._question.lower()
@@ -56,14 +60,14 @@ class Candidates:
         """Candidates for what follows `output`, the reply so far."""
         output = output[-MAX_SEARCHED:]
         name, call = self._current_call(output)
-        keys = keys_of(self._tools[name]) if name else ()
+        keys, layout = (keys_of(self._tools[name]), self._layout) if name else (self._answer_keys, _ANSWER_LAYOUT)
         places = sorted(
-            (at + len(lead), i) for i, key in enumerate(keys) if (at := call.rfind(lead := self._layout.lead(key))) >= 0
+            (at + len(lead), i) for i, key in enumerate(keys) if (at := call.rfind(lead := layout.lead(key))) >= 0
         )
         place: Place
         if places:
             written, value = [keys[i] for _, i in places], call[places[-1][0] :]
-            place, kind = yield from self._in_arguments(output, name, keys, written, value)
+            place, kind = yield from self._in_arguments(output, layout, name, keys, written, value)
         else:
             place, kind = "head" if name else "prose", None
             if name := name or self._likeliest:
@@ -88,10 +92,10 @@ class Candidates:
         return name, output[end:]
 
     def _in_arguments(
-        self, output: bytes, name: bytes, keys: tuple[Key, ...], written: list[Key], value: bytes
+        self, output: bytes, layout: CallLayout, name: bytes, keys: tuple[Key, ...], written: list[Key], value: bytes
     ) -> Generator[Candidate, None, tuple[Place, Kind | None]]:
         """`value` is all that follows the lead of the last key written. Returns where the output stands."""
-        key, layout = written[-1], self._layout
+        key = written[-1]
         missing = [other for other in keys[keys.index(key) :] + keys if other not in written]
         unused = {
             kind: [each for each in found if not _has_value(output, each[0])] for kind, found in self._mentions.items()

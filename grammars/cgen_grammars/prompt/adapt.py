@@ -70,6 +70,19 @@ def with_last_words(messages: list[Message], words: str) -> list[Message]:
     return [*messages[:-1], replace(_merged([messages[-1], Message("user", words)]), is_json=False)]
 
 
+def may_lead(words: str, messages: list[Message]) -> bool:
+    """Whether `words` go before a lone question, where a cache keeps them for the next one.
+
+    A question that is followed up is then read again, so the longer of the two goes first.
+    """
+    *opening, last = messages
+    return all(each.role == "system" for each in opening) and last.role == "user" and len(last.content) < len(words)
+
+
+def with_last_two_merged(messages: list[Message]) -> list[Message]:
+    return [*messages[:-2], replace(_merged(messages[-2:]), name=messages[-1].name)]
+
+
 def with_speakers(messages: list[Message], named_roles: Collection[str]) -> list[Message]:
     """Speakers' names put before their text, but for `named_roles`, whose names the template shows."""
     return [

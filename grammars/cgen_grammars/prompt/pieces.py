@@ -26,6 +26,7 @@ class Pieces(NamedTuple):
     cuts: tuple[int, ...] = ()  # where pieces end, in order
     num_public: int = 0  # before the first message
     num_opening: int = 0  # before the first question; many conversations share these
+    num_leading: int = 0  # to the end of a `response_format`'s schema, if that stands before the question
 
 
 def marked(message: Message) -> Message:

@@ -13,8 +13,7 @@ from cgen_grammars.dialects.dialect import Dialect
 from cgen_grammars.errors import ContextLengthError, RequestError
 from cgen_grammars.json_input import given_fields, given_text, json_text, plain_copy
 from cgen_grammars.mask.vocabulary import backend_of
-from cgen_grammars.prompt import deepseek, llama_tools, wording
-from cgen_grammars.prompt.adapt import calls_as_text, orphans_as_text, with_instructions, with_last_words, with_speakers
+from cgen_grammars.prompt import adapt, deepseek, llama_tools, wording
 from cgen_grammars.prompt.chat_template import ChatTemplate
 from cgen_grammars.prompt.control_tokens import Encoder
 from cgen_grammars.prompt.detect import Detection, detect_in, select_template
@@ -112,9 +111,9 @@ class Prompter:
         tokenizing it all. Tokenized text is kept for the same `owner` only.
         """
         tool_choice, _ = Turn.read_choice(tool_choice)
-        conversation = with_speakers(prepare_messages(messages, max_length), self._template.named_roles)
+        conversation = adapt.with_speakers(prepare_messages(messages, max_length), self._template.named_roles)
         question = next((message.content for message in reversed(conversation) if message.role == "user"), "")
-        conversation = list(orphans_as_text(conversation))
+        conversation = list(adapt.orphans_as_text(conversation))
         if continue_final_message:
             _check_continuation(conversation[-1], is_text=answer_schema is None and tool_choice != "required")
         variables = given_fields({} if template_kwargs is None else template_kwargs, "chat_template_kwargs")
@@ -138,14 +137,21 @@ class Prompter:
             conversation = [self._hidden(message) for message in conversation]
             if not self.detection.writes_calls:
                 keeps_results = self._template_lists_tools and self._template.marks_results
-                conversation = calls_as_text(conversation, lambda turn: _written(dialect, turn, tools), keeps_results)
+                conversation = adapt.calls_as_text(
+                    conversation, lambda turn: _written(dialect, turn, tools), keeps_results
+                )
             asks_json = answer_schema is not None and tool_choice != "required"
             instructions = self._encoder.hide(_answer_prompt(answer_schema, answer_description)) if asks_json else ""
+            if leads := adapt.may_lead(instructions, conversation):
+                conversation.insert(-1, Message("user", instructions))  # a piece of its own
             shown = [] if tool_choice == "none" else [self._shown(tool) for tool in listed]
             hidden = self._encoder.hide(variables)
 
             def written(messages: list[Message]) -> str:
-                messages = with_last_words(messages, instructions) if instructions else messages
+                if instructions:
+                    messages = (
+                        adapt.with_last_two_merged(messages) if leads else adapt.with_last_words(messages, instructions)
+                    )
                 if not continue_final_message:
                     return self._text(messages, shown, tool_choice, hidden | {"add_generation_prompt": True})
                 messages = [*messages[:-1], replace(messages[-1], content=messages[-1].content + _CUT)]
@@ -176,6 +182,8 @@ class Prompter:
         pieces = find_pieces(
             reveal(text), reveal(marked_text), ends, conversation, first_tool, self._template.reply_header
         )
+        if leads:
+            pieces = pieces._replace(num_leading=next((cut for cut in pieces.cuts if cut > pieces.num_opening), 0))
         if not all(isinstance(value, bool) for name, value in variables.items() if name not in _SETTINGS):
             pieces = pieces._replace(num_public=0)  # a template may print documents among the tools
         ids, reads_effort = token_ids.tolist(), "reasoning_effort" in self._template.source
@@ -221,7 +229,7 @@ class Prompter:
         if self._template_lists_tools:
             taught = conversation
             if not self.detection.is_own:
-                taught = with_instructions(conversation, wording.FORMAT_PROMPT.format(**words))
+                taught = adapt.with_instructions(conversation, wording.FORMAT_PROMPT.format(**words))
             # Some templates assume a description, or a `type` on every property. Valid tools must work all the same.
             for listing in (tools, map(_filled_in, tools)):
                 try:
@@ -230,7 +238,7 @@ class Prompter:
                     continue  # a fault in the messages is raised again below
         listed = json.dumps(tools, ensure_ascii=False)
         instructions = wording.TOOL_PROMPT.format(tools=listed, rule=wording.RULES[tool_choice], **words)
-        return self._chat_template.render(with_instructions(conversation, instructions), variables)
+        return self._chat_template.render(adapt.with_instructions(conversation, instructions), variables)
 
     def _hidden(self, message: Message) -> Message:
         hide = self._encoder.hide

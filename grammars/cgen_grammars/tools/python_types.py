@@ -19,6 +19,9 @@ def json_schema_of(model: Any) -> dict[str, Any]:
 
 
 class _Generator(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # it repeats the field's name, at a cost in prompt tokens
+
     def datetime_schema(self, schema: Any) -> dict[str, Any]:
         is_naive = schema.get("tz_constraint") == "naive"
         return super().datetime_schema(schema) | ({"format": "date-time-local"} if is_naive else {})

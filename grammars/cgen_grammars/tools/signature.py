@@ -105,7 +105,8 @@ def _declare(source: Callable[..., Any]) -> dict[str, Any]:
     for argument in docstring.params:
         if argument.description and argument.arg_name in schema.get("properties", {}):
             schema["properties"][argument.arg_name].setdefault("description", argument.description)
-    _drop_generated_titles(schema)
+    for model in (schema, *schema.get("$defs", {}).values()):
+        model.pop("title", None)  # it repeats a name
     return {"name": name, "description": (docstring.description or "").strip(), "parameters": schema}
 
 
@@ -142,12 +143,3 @@ def _code_of(definition: Callable[..., Any]) -> Any:
     if inspect.isroutine(definition):
         return definition
     return definition.__init__ if inspect.isclass(definition) else inspect.unwrap(type(definition).__call__)
-
-
-def _drop_generated_titles(schema: dict[str, Any]) -> None:
-    """pydantic titles each model and field with its own name, which costs prompt tokens and says nothing."""
-    for model in (schema, *schema.get("$defs", {}).values()):
-        model.pop("title", None)
-        for key, field in model.get("properties", {}).items():
-            if field.get("title") == key.title().replace("_", " ").strip():
-                del field["title"]

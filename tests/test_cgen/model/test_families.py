@@ -185,6 +185,9 @@ def test_drafts_prefixes_and_batches_change_no_bit(name, settings, save):
     ):
         replies, expected = ([each.generate(**request) for request in requests] for each in (engine, plain))
         together, pieces = engine.batch(requests), engine.render(**requests[0]).pieces
+        shaped = {"response_format": {"type": "json_object"}, "max_tokens": 1, "tools": tools}
+        usages = [engine.generate(question, **shaped).usage for question in "de"]
+        assert usages[1].cached_tokens >= engine.render("e", **shaped).pieces.num_leading > pieces.num_opening
     assert [reply.logprobs for reply in replies + together] == [reply.logprobs for reply in expected] * 2
     assert sum(reply.stats.drafted for reply in replies)
     cached = [reply.usage.cached_tokens for reply in replies]

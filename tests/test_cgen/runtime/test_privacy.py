@@ -30,11 +30,16 @@ def result(code):
     return [*ask("Fan."), {"role": "assistant", "tool_calls": [call]}, answer]
 
 
+def answering(description):
+    return {"response_format": {"type": "json_schema", "json_schema": {"description": description, "schema": {}}}}
+
+
 SECRETS = {
     "question": lambda code: {"messages": ask(note(code))},
     "system": lambda code: {"messages": [{"role": "system", "content": note(code)}, *ask("Hi")]},
     "reply": lambda code: {"messages": [*ask("Hi"), {"role": "assistant", "content": note(code)}, *ask("And?")]},
     "result": lambda code: {"messages": result(code)},
+    "format": lambda code: {"messages": ask("Hi"), **answering(note(code))},
     "tools": lambda code: {"messages": ask("Hi"), "tools": [FAN, tool("open", note(code))]},
 }
 
@@ -64,6 +69,16 @@ def test_tools_a_system_prompt_and_a_growing_conversation_stay_cached(cached):
         reply = engine.generate(messages, max_tokens=40, logit_bias={260: 100})
         messages += [reply.message | {"content": reply.text}, *ask("Go on.")]
         assert cached(messages, None) == reply.usage.total_tokens - 1
+
+
+def test_a_schema_is_kept_for_the_next_short_question_and_a_long_one_for_its_follow_up(cached):
+    asked = answering(FILLER)
+    cached(ask("First."), **asked)
+    pieces = cached.engine.render(ask("Second."), [FAN], **asked).pieces
+    assert cached(ask("Second."), **asked) >= pieces.num_leading > pieces.num_opening + 80
+    assert cached(ask("Second."), **asked, cache_scope="other") == pieces.num_public
+    cached(ask(note(1)), **asked)
+    assert cached([*ask(note(1)), {"role": "assistant", "content": "{}"}, *ask("And?")]) > pieces.num_opening + 160
 
 
 def test_a_salt_shares_any_prefix_and_no_message_with_others(cached):

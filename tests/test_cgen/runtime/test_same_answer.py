@@ -1,5 +1,6 @@
 """Drafts, the prefix cache, batching and a full cache only change how long a reply takes."""
 
+import pydantic
 import pytest
 
 import cgen
@@ -33,6 +34,24 @@ def test_drafts_and_cached_prefixes_change_no_token(engine, expected):
     assert essence(first) == essence(second) == expected
     assert sum(reply.stats.drafted for reply in first) > 20
     assert all(reply.usage.cached_tokens >= reply.usage.prompt_tokens - 1 for reply in second)
+
+
+class Line(pydantic.BaseModel):
+    product: str
+    quantity: int
+
+
+class Order(pydantic.BaseModel):
+    customer: str
+    line: Line
+
+
+def test_a_json_answer_is_drafted_from_the_question(engine, plain_engine):
+    request = {"messages": "Order 75 Cedar Planks for Olga Petrova.", "response_format": Order, "logprobs": True}
+    reply, plain = (each.generate(**request, max_tokens=48) for each in (engine, plain_engine))
+    assert essence([reply]) == essence([plain])
+    assert reply.stats.drafted > reply.stats.sampled
+    assert '"title": "Customer"' not in engine.render(**request).text
 
 
 def test_a_batch_changes_no_token(engine, expected):
