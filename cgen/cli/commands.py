@@ -1,7 +1,9 @@
 """The `cgen` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import io
 import json
 import logging
@@ -43,6 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(options: argparse.Namespace) -> None:
     from cgen.cli.tool_file import read_tools
 
+    # Walking torch's objects, as they are imported and again at the exit, would take half a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     tools = read_tools(options.tools)
     if options.requests:
         return _run_requests(options, tools)
