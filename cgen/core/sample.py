@@ -117,7 +117,7 @@ def _penalize(logits: np.ndarray, request: Request, tokens: list[int], num_promp
 
 
 def _likeliest(weights: np.ndarray, draw: Draw) -> np.ndarray:
-    """The weights that pass top_k, top_p and min_p, in transformers' order of filters, from the best, which is 1.
+    """The weights that pass top_k, top_p and min_p, in transformers' order of filters. The best is 1.
 
     Sorting the weights alone is ten times faster than sorting their tokens.
     """
@@ -126,5 +126,8 @@ def _likeliest(weights: np.ndarray, draw: Draw) -> np.ndarray:
     total = weights.sum(dtype=np.float64)
     # Tokens this light cannot add up to the tail that top_p drops, so they need no sorting.
     lightest = max(draw.min_p, min(1, (1 - draw.top_p) * total / len(weights)))
-    kept = np.sort(weights[weights >= np.float32(lightest)])[::-1]
-    return kept[: kept.cumsum(dtype=np.float64).searchsorted(draw.top_p * total) + 1] if draw.top_p < 1 else kept
+    kept = weights[weights >= np.float32(lightest)]
+    if draw.top_p == 1:
+        return kept
+    kept = np.sort(kept)[::-1]
+    return kept[: kept.cumsum(dtype=np.float64).searchsorted(draw.top_p * total) + 1]
