@@ -24,7 +24,8 @@ RULES = {  # by tool_choice
 # Where the template has no turn for results, a run of them becomes one user message.
 RESULT = "Result of {name}: {content}"  # a small model echoes results that stand in tags
 RESULT_SEPARATOR = "\n"
-RESULTS_MESSAGE = "{results}\n\nIf that is enough, now answer me in full sentences."
+# After a change, run `bench.calls --tuning`: without the last words, SmolLM2 ignores half of the results.
+RESULTS_MESSAGE = "{results}\n\nIf that is enough, answer me in full sentences, using this result."
 
 NO_RESULT = "(no result)"  # keeps the place of a call whose result is missing
 NO_MEDIA = "(not shown: {kind})"  # for an image or a file in a tool's result
