@@ -42,11 +42,8 @@ class CachedText:
     def marks(self) -> list[int]:
         """Where later texts are likely to go on: after the tools, before the first question, after the last message."""
         num_said = max((cut for cut in self.cuts if cut < self.cuts[-2] - 1), default=0)  # before the reply's header
-        return [
-            mark
-            for mark in sorted({self.num_public, self.num_opening, self.num_leading, num_said})
-            if mark >= BLOCK_SIZE
-        ]
+        marks = {self.num_public, self.num_opening, self.num_leading, num_said}
+        return [mark for mark in sorted(marks) if mark >= BLOCK_SIZE]
 
     def num_reusable(self, reader: "CachedText") -> int:
         if self.is_long != reader.is_long:

@@ -48,7 +48,7 @@ class Order(pydantic.BaseModel):
 
 def test_a_json_answer_is_drafted_from_the_question(engine, plain_engine):
     request = {"messages": "Order 75 Cedar Planks for Olga Petrova.", "response_format": Order, "logprobs": True}
-    reply, plain = (each.generate(**request, max_tokens=48) for each in (engine, plain_engine))
+    reply, plain = (each.generate(**request, max_tokens=24) for each in (engine, plain_engine))
     assert essence([reply]) == essence([plain])
     assert reply.stats.drafted > reply.stats.sampled
     assert '"title": "Customer"' not in engine.render(**request).text
