@@ -40,7 +40,7 @@ class CachedText:
 
     @functools.cached_property
     def marks(self) -> list[int]:
-        """Where later texts are likely to go on: after the tools, before the first question, after the last message."""
+        """Where later texts are likely to go on: after the tools, the opening, a leading schema, the last message."""
         num_said = max((cut for cut in self.cuts if cut < self.cuts[-2] - 1), default=0)  # before the reply's header
         marks = {self.num_public, self.num_opening, self.num_leading, num_said}
         return [mark for mark in sorted(marks) if mark >= BLOCK_SIZE]

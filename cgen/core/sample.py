@@ -123,11 +123,10 @@ def _likeliest(weights: np.ndarray, draw: Draw) -> np.ndarray:
     """
     if 0 < draw.top_k < len(weights):
         weights = np.partition(weights, -draw.top_k)[-draw.top_k :]
+    if draw.top_p == 1:
+        return weights[weights >= np.float32(draw.min_p)]
     total = weights.sum(dtype=np.float64)
     # Tokens this light cannot add up to the tail that top_p drops, so they need no sorting.
     lightest = max(draw.min_p, min(1, (1 - draw.top_p) * total / len(weights)))
-    kept = weights[weights >= np.float32(lightest)]
-    if draw.top_p == 1:
-        return kept
-    kept = np.sort(kept)[::-1]
+    kept = np.sort(weights[weights >= np.float32(lightest)])[::-1]
     return kept[: kept.cumsum(dtype=np.float64).searchsorted(draw.top_p * total) + 1]

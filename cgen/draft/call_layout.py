@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cgen_grammars import Dialect, RequestError, Tool
+from cgen_grammars.cache import cached
 
 MAX_KEYS = 32
 _NAME, _KEYS, _TEXT, _NUMBER = "zqname", ("zqka", "zqkb"), "zqtext", 7654321
@@ -28,11 +29,16 @@ _KEYS_OF: weakref.WeakKeyDictionary[Tool, tuple[Key, ...]] = weakref.WeakKeyDict
 
 def keys_of(tool: Tool) -> tuple[Key, ...]:
     if (tool := tool.plain) not in _KEYS_OF:
-        _KEYS_OF[tool] = keys_in(tool.parameters)
+        _KEYS_OF[tool] = _keys_in(tool.parameters)
     return _KEYS_OF[tool]
 
 
-def keys_in(schema: dict[str, Any]) -> tuple[Key, ...]:
+@cached
+def keys_of_answer(schema_text: str) -> tuple[Key, ...]:
+    return _keys_in(json.loads(schema_text))
+
+
+def _keys_in(schema: dict[str, Any]) -> tuple[Key, ...]:
     """Its own, and then those of the objects inside it."""
     keys, models = [], [schema, *_subschemas(schema, "$defs").values()]
     for model in itertools.islice(models, 4 * MAX_KEYS):  # grows as it is read

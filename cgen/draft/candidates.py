@@ -4,7 +4,6 @@ Candidates are about bytes, not tokens: a word copied into quotes is cut into ot
 """
 
 import itertools
-import json
 import re
 import string
 from collections.abc import Generator, Iterator
@@ -12,7 +11,7 @@ from typing import NamedTuple, get_args
 
 from cgen.core.sequence import Sequence
 from cgen.draft import traits
-from cgen.draft.call_layout import CallLayout, Key, keys_in, keys_of
+from cgen.draft.call_layout import CallLayout, Key, keys_of, keys_of_answer
 from cgen.draft.traits import Count, Joint, Kind, Length, Next, Owed, Place, Source, Trait
 
 REACH = 24  # bytes of a continuation, enough to fix its first token
@@ -40,7 +39,7 @@ class Candidates:
     def __init__(self, sequence: Sequence, layout: CallLayout, memory: bytes) -> None:
         self._layout, self._memory = layout, memory
         self._prompt = sequence.prompt.text.encode()[-MAX_SEARCHED:]
-        self._answer_keys = keys_in(json.loads(answer.text)) if (answer := sequence.turn.answer) else ()
+        self._answer_keys = keys_of_answer(answer.text) if (answer := sequence.turn.answer) else ()
         # The schema shares the last message with the question.
         self._question = sequence.prompt.question.encode()[-MAX_QUESTION:] if answer else _last_message(sequence)
         self._tools = {tool.name.encode(): tool for tool in sequence.turn.callable_tools}
